@@ -29,7 +29,7 @@ impl ModelFile {
 #[derive(Args)]
 #[command(next_help_heading = "Loading")]
 pub struct Load {
-    /// auto, cpu, cuda or cuda:N
+    /// auto, cpu, cuda, or cuda:N or N for a GPU by its number
     #[arg(long, default_value = "auto")]
     pub device: Device,
     /// What a GPU may round f32 products to: fp16, bf16 or tf32 [default: nothing]
@@ -73,7 +73,7 @@ pub struct Load {
     min_shapes: Option<String>,
     /// The usual shapes
     #[arg(long = "optShapes", value_name = "SHAPES", help_heading = "Profile", value_parser = checked_shapes)]
-    opt_shapes: Option<String>,
+    pub opt_shapes: Option<String>,
     /// The greatest shapes
     #[arg(long = "maxShapes", value_name = "SHAPES", help_heading = "Profile", value_parser = checked_shapes)]
     max_shapes: Option<String>,

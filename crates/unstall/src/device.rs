@@ -11,7 +11,7 @@ use unstall_cuda::launch::Target;
 use crate::error::bail;
 use crate::{Error, Result};
 
-/// Where a model runs. Parses from, and prints as, `auto`, `cpu`, `cuda` or `cuda:N`.
+/// Where a model runs. Parses from, and prints as, `auto`, `cpu`, `cuda` or `cuda:N`. A bare `N` parses as `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
@@ -72,11 +72,11 @@ impl FromStr for Device {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Ok(match (text, text.strip_prefix("cuda:").map(str::parse)) {
+        Ok(match (text, text.strip_prefix("cuda:").unwrap_or(text).parse()) {
             ("auto", _) => Self::Auto,
             ("cpu", _) => Self::Cpu,
             ("cuda", _) => Self::Cuda(0),
-            (_, Some(Ok(ordinal))) => Self::Cuda(ordinal),
+            (_, Ok(ordinal)) => Self::Cuda(ordinal),
             _ => bail!(Profile, "{text:?} is no device; use auto, cpu, cuda or cuda:N"),
         })
     }

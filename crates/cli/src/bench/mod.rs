@@ -11,13 +11,14 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use unstall::{Bound, Context, Device, Engine, Executor, Model, Options, Tensor};
 
 use crate::load::{Load, ModelFile, with_progress};
 use crate::output;
 use crate::tensors::Inputs;
+use crate::tensors::raw::RawFiles;
 use floor::Ceilings;
 use report::{FirstCallRatio, Latency, Layer, Memory, Report, Row, quantile};
 use rig::{Io, Rig, Time};
@@ -37,6 +38,9 @@ pub struct Bench {
     /// Time this call instead of random inputs: an .npz or .safetensors file, or a folder
     #[arg(long, value_name = "CALL", conflicts_with = "shapes")]
     inputs: Option<PathBuf>,
+    /// Fill inputs from files of bare elements, at the sizes in --shapes, or from .npy files
+    #[arg(long, alias = "loadInputs", value_name = "INPUT:FILE,...", conflicts_with = "inputs")]
+    load_inputs: Option<RawFiles>,
     /// Where inputs start and outputs end [default: device]
     #[arg(long)]
     io: Option<Io>,
@@ -97,7 +101,7 @@ impl Bench {
         let start = Instant::now();
         let model = Model::open(self.model.path())?;
         let mut profile = self.load.profile(None)?;
-        let inputs = self.inputs.as_ref().map(|path| Inputs::read(path, &model)).transpose()?;
+        let inputs = self.read_inputs(&model)?;
         if let Some(inputs) = &inputs {
             inputs.notes.iter().for_each(output::note);
             profile = inputs.widen(profile, &model);
@@ -107,9 +111,9 @@ impl Bench {
         let mut context = engine.context()?;
         let ready_ms = start.elapsed().as_secs_f64() * 1e3;
 
-        let given = inputs.as_ref().map(|inputs| &inputs.tensors[..]);
+        let given = inputs.as_ref().map_or(&[][..], |inputs| &inputs.tensors);
         let asked = match &self.shapes[..] {
-            _ if given.is_some() => vec![Shapes::OfInputs],
+            [] if inputs.is_some() => vec![Shapes::Given(Vec::new())],
             [] => [Bound::Min, Bound::Opt, Bound::Max].map(Shapes::Near).into(),
             shapes => shapes.into(),
         };
@@ -146,7 +150,7 @@ impl Bench {
         } else if self.layers || self.compare && !on_gpu {
             output::note("--layers and --compare need a GPU");
         }
-        if on_gpu && (self.compare || self.shapes.is_empty() && self.io.is_none() && given.is_none()) {
+        if on_gpu && (self.compare || self.shapes.is_empty() && self.io.is_none() && inputs.is_none()) {
             let label = if asked[main] == Shapes::Random { "opt" } else { asked[main].label() };
             rows.extend(self.alternatives(&model, options, &mut context, label, &fixed[main], given)?);
         }
@@ -176,8 +180,23 @@ impl Bench {
             layers,
         };
         if self.json { output::print_json(&report) } else { output::print(&report) }?;
-        self.write_files(&report.rows[..asked.len()])?;
+        self.write_files(&report, &report.rows[..asked.len()])?;
         Ok(true)
+    }
+
+    fn read_inputs(&self, model: &Model) -> Result<Option<Inputs<Option<Tensor>>>> {
+        let Some(files) = &self.load_inputs else {
+            return self.inputs.as_ref().map(|path| Ok(Inputs::read(path, model)?.partial())).transpose();
+        };
+        let mut shapes = match &self.shapes[..] {
+            [] => Vec::new(),
+            [Shapes::Given(shapes)] => shapes.clone(),
+            _ => bail!("--load-inputs times one call; give --shapes once, with sizes such as ids:1x128,mask:1x128"),
+        };
+        if let Some(Ok(Shapes::Given(usual))) = self.load.opt_shapes.as_deref().map(str::parse) {
+            shapes.extend(usual);
+        }
+        files.read(model, &shapes).map(Some)
     }
 
     fn warm_up(&self, context: &mut Context, rig: &mut Rig, start: Instant) -> Result<()> {
@@ -262,7 +281,7 @@ impl Bench {
         context: &mut Context,
         label: &'static str,
         sizes: &Sizes,
-        given: Option<&[Tensor]>,
+        given: &[Option<Tensor>],
     ) -> Result<Vec<Row>> {
         let time = |context: &mut Context, io| {
             let mut rig = Rig::new(context.engine(), io, [sizes], given, self.load.seed.unwrap_or(0))?;
@@ -289,7 +308,7 @@ impl Bench {
         kept.collect()
     }
 
-    fn write_files(&self, rows: &[Row]) -> Result<()> {
+    fn write_files(&self, report: &Report, rows: &[Row]) -> Result<()> {
         let calls =
             || rows.iter().flat_map(|row| row.times.iter().enumerate().map(move |(number, time)| (row, number, time)));
         let point = |(row, number, time): (&Row, usize, &Time)| plot::Point {
@@ -299,7 +318,7 @@ impl Bench {
         };
         if let Some(path) = &self.plot {
             let shown = |(row, number, _): &(&Row, usize, &Time)| row.first_call_ratio.is_some() || *number < 1000;
-            let svg = plot::svg(&calls().filter(shown).map(point).collect::<Vec<_>>())?;
+            let svg = plot::svg(&report.title(), &calls().filter(shown).map(point).collect::<Vec<_>>())?;
             output::write_whole(path, |file| Ok(file.write_all(svg.as_bytes())?))?;
         }
         if let Some(path) = &self.export_times {

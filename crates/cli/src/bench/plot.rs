@@ -58,11 +58,13 @@ fn panel(svg: &mut String, left: f64, title: &str, points: &[Point], x: impl Fn(
     writeln!(svg, "</g>")
 }
 
-pub fn svg(points: &[Point]) -> Result<String, std::fmt::Error> {
+pub fn svg(title: &str, points: &[Point]) -> Result<String, std::fmt::Error> {
+    let title = title.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     let mut svg = format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 1000 350" font-family="sans-serif" font-size="12">
 <rect width="1000" height="350" fill="white"/>
 <text x="70" y="22">Microseconds: <tspan fill="{FIRST}">the first call at a shape</tspan>, <tspan fill="{LATER}">later calls</tspan></text>
+<text x="960" y="22" text-anchor="end">{title}</text>
 "#
     );
     panel(&mut svg, 70.0, "call", points, |index| index as f64)?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::Path;
 
 use serde::Serialize;
 
@@ -133,6 +134,15 @@ impl Row {
             None => brief(&self.inputs),
         });
         cells
+    }
+}
+
+impl Report {
+    /// What ran where, for a chart.
+    pub fn title(&self) -> String {
+        let file = Path::new(&self.model).file_name().unwrap_or_default().to_string_lossy();
+        let place = self.gpu.as_ref().map_or("the CPU".into(), |gpu| format!("{gpu}, precision {}", self.precision));
+        output::printable(&format!("{file} on {place}"))
     }
 }
 

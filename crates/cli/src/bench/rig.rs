@@ -66,12 +66,12 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Binds buffers with room for each of `calls`, holding `given` or else random inputs.
+    /// Binds buffers with room for each of `calls`, holding the inputs that are `given`, and random others.
     pub fn new<'a>(
         engine: &Engine,
         io: Io,
         calls: impl IntoIterator<Item = &'a Sizes>,
-        given: Option<&[Tensor]>,
+        given: &[Option<Tensor>],
         seed: u64,
     ) -> Result<Self> {
         let mut rig = Self { call: engine.call()?, io, engine: engine.clone(), inputs: vec![], outputs: vec![] };
@@ -95,12 +95,12 @@ impl Rig {
         for (port, len) in ports.into_iter().zip(room) {
             let buffer = Buffer::new(engine.device(), memory, port.dtype(), len)?;
             rig.call.bind(port, &buffer)?;
-            let host = match given {
+            let host = match given.get(port.index()) {
                 _ if !port.is_input() && io == Io::Device => Vec::new(),
                 // Not zeros, whose pages would be mapped during the first call.
                 _ if !port.is_input() => vec![1; len * port.dtype().size()],
-                Some(given) => given[port.index()].bytes().into(),
-                None => random_bytes(port, len, &mut rng)?,
+                Some(Some(tensor)) => tensor.bytes().into(),
+                _ => random_bytes(port, len, &mut rng)?,
             };
             if port.is_input() {
                 buffer.write_bytes(&host)?;

@@ -12,10 +12,8 @@ pub type Sizes = Vec<InputSizes>;
 pub enum Shapes {
     Near(Bound),
     Random,
-    /// Inputs by name; the others are as at `opt`.
+    /// Inputs by name; the others are as their tensors are, or as at `opt`.
     Given(Vec<(String, Vec<usize>)>),
-    /// Those of the tensors in `--inputs`.
-    OfInputs,
 }
 
 impl FromStr for Shapes {
@@ -47,7 +45,7 @@ impl Shapes {
             Self::Near(Bound::Opt) => "opt",
             Self::Near(Bound::Max) => "max",
             Self::Random => "random",
-            Self::Given(_) | Self::OfInputs => "given",
+            Self::Given(_) => "given",
         }
     }
 
@@ -60,7 +58,7 @@ impl Shapes {
     }
 
     /// The one call that these shapes stand for. For random ones, that is the call that warms up.
-    pub fn sizes(&self, engine: &Engine, inputs: Option<&[Tensor]>) -> Result<Sizes> {
+    pub fn sizes(&self, engine: &Engine, inputs: &[Option<Tensor>]) -> Result<Sizes> {
         let near = |bound| {
             engine.sizes_near(bound).context("the model takes none of the shapes that were tried in the profile")
         };
@@ -70,7 +68,8 @@ impl Shapes {
                 sizes[engine.input(name)?.index()].shape = shape.clone();
             }
         }
-        for (sizes, tensor) in sizes.iter_mut().zip(inputs.unwrap_or_default()) {
+        for (sizes, tensor) in sizes.iter_mut().zip(inputs) {
+            let Some(tensor) = tensor else { continue };
             sizes.shape = tensor.shape().into();
             if let Some(values) = &mut sizes.values {
                 *values = tensor.cast(DType::I64)?.as_slice()?.into();

@@ -2,6 +2,7 @@
 
 pub mod number;
 pub mod numpy;
+pub mod raw;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -12,9 +13,9 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, SafeTensors};
 use unstall::{DType, Model, Profile, Tensor};
 
-/// A tensor for each input of a model, in its order and of its types.
-pub struct Inputs {
-    pub tensors: Vec<Tensor>,
+/// A tensor for each input of a model, in its order and of its types. With `Option<Tensor>`, some may have none.
+pub struct Inputs<T = Tensor> {
+    pub tensors: Vec<T>,
     /// What was converted.
     pub notes: Vec<String>,
 }
@@ -22,47 +23,67 @@ pub struct Inputs {
 impl Inputs {
     pub fn read(path: &Path, model: &Model) -> Result<Self> {
         let named = if path.is_dir() { read_folder(path, model) } else { read_file(path, model) };
-        named.and_then(|named| Self::arrange(named, model)).with_context(|| format!("{path:?}"))
+        named.and_then(|named| Inputs::arrange(named, model)?.complete(model)).with_context(|| format!("{path:?}"))
     }
 
-    fn arrange(named: Vec<(String, Tensor)>, model: &Model) -> Result<Self> {
-        let names: Vec<&str> = model.inputs().iter().map(|input| input.name.as_str()).collect();
-        let mut given = vec![None; names.len()];
-        for (name, tensor) in named {
-            // numpy.savez numbers the arrays that it is given without names.
-            let numbered = || name.strip_prefix("arr_")?.parse().ok().filter(|&index| index < names.len());
-            let Some(index) = names.iter().position(|known| *known == name).or_else(numbered) else {
-                let likeness = |known: &&&str| (1e3 * strsim::normalized_damerau_levenshtein(&name, known)) as u32;
-                let nearest = names.iter().max_by_key(likeness).context("the model has no inputs")?;
-                bail!("the model has no input {name:?}; the nearest of its {} is {nearest:?}", names.len());
-            };
-            ensure!(given[index].replace(tensor).is_none(), "input {:?} is given twice", names[index]);
-        }
-        let missing: Vec<_> = names.iter().zip(&given).filter(|(_, tensor)| tensor.is_none()).map(|(n, _)| n).collect();
-        ensure!(missing.is_empty(), "no tensor is given for the inputs {missing:?}");
+    pub fn partial(self) -> Inputs<Option<Tensor>> {
+        Inputs { tensors: self.tensors.into_iter().map(Some).collect(), notes: self.notes }
+    }
+}
 
-        let mut inputs = Self { tensors: Vec::new(), notes: Vec::new() };
-        for (input, mut tensor) in model.inputs().iter().zip(given.into_iter().flatten()) {
-            let name = &input.name;
+impl Inputs<Option<Tensor>> {
+    fn arrange(named: Vec<(String, Tensor)>, model: &Model) -> Result<Self> {
+        let mut inputs = Self { tensors: vec![None; model.inputs().len()], notes: Vec::new() };
+        for (name, tensor) in named {
+            let index = position(model, &name)?;
+            let name = &model.inputs()[index].name;
+            ensure!(inputs.tensors[index].replace(tensor).is_none(), "input {name:?} is given twice");
+        }
+        for (input, tensor) in model.inputs().iter().zip(&mut inputs.tensors) {
+            let (name, Some(tensor)) = (&input.name, tensor) else { continue };
             if let Some(dtype) = input.dtype.filter(|&dtype| dtype != tensor.dtype()) {
                 inputs.notes.push(format!("input {name:?} was converted from {} to {dtype}", tensor.dtype()));
-                tensor = number::convert(&tensor, dtype).with_context(|| format!("input {name:?}"))?;
+                *tensor = number::convert(tensor, dtype).with_context(|| format!("input {name:?}"))?;
             }
             if let Some(dims) = input.dims.as_ref().filter(|dims| dims.len() != tensor.shape().len()) {
                 let (shape, axes) = (tensor.shape(), dims.iter().map(ToString::to_string).collect::<Vec<_>>());
                 let ranks = format!("has rank {}, but the model takes rank {}", shape.len(), dims.len());
                 bail!("input {name:?}: the shape {shape:?} {ranks}: [{}]", axes.join(", "));
             }
-            inputs.tensors.push(tensor);
         }
         Ok(inputs)
     }
 
+    fn complete(self, model: &Model) -> Result<Inputs> {
+        let absent = model.inputs().iter().zip(&self.tensors).filter(|(_, tensor)| tensor.is_none());
+        let missing: Vec<_> = absent.map(|(input, _)| &input.name).collect();
+        ensure!(missing.is_empty(), "no tensor is given for the inputs {missing:?}");
+        Ok(Inputs { tensors: self.tensors.into_iter().flatten().collect(), notes: self.notes })
+    }
+}
+
+impl<T> Inputs<T>
+where
+    for<'a> &'a T: Into<Option<&'a Tensor>>,
+{
     /// Widens what the profile leaves out, so that it takes this call.
     pub fn widen(&self, profile: Profile, model: &Model) -> Profile {
-        let pairs = model.inputs().iter().zip(&self.tensors);
+        let pairs = model.inputs().iter().zip(&self.tensors).filter_map(|(input, given)| Some((input, given.into()?)));
         pairs.fold(profile, |profile, (input, tensor)| profile.observe(&input.name, tensor))
     }
+}
+
+/// The place of a name among the model's inputs.
+fn position(model: &Model, name: &str) -> Result<usize> {
+    let names: Vec<&str> = model.inputs().iter().map(|input| input.name.as_str()).collect();
+    // numpy.savez numbers the arrays that it is given without names.
+    let numbered = || name.strip_prefix("arr_")?.parse().ok().filter(|&index| index < names.len());
+    let Some(index) = names.iter().position(|known| *known == name).or_else(numbered) else {
+        let likeness = |known: &&&str| (1e3 * strsim::normalized_damerau_levenshtein(name, known)) as u32;
+        let nearest = names.iter().max_by_key(likeness).context("the model has no inputs")?;
+        bail!("the model has no input {name:?}; the nearest of its {} is {nearest:?}", names.len());
+    };
+    Ok(index)
 }
 
 fn read_file(path: &Path, model: &Model) -> Result<Vec<(String, Tensor)>> {

@@ -28,7 +28,9 @@ fn the_first_call_ratio_follows_from_the_calls() {
     for (reported, expected) in figures {
         assert!((reported.as_f64().unwrap() / expected - 1.0).abs() < 1e-9, "{reported} is not {expected}");
     }
-    assert_eq!(std::fs::read_to_string(folder.path("plot.svg")).unwrap().matches("<circle").count(), 2 * 64 * 11);
+    let chart = std::fs::read_to_string(folder.path("plot.svg")).unwrap();
+    assert_eq!(chart.matches("<circle").count(), 2 * 64 * 11);
+    assert!(chart.contains(">model.onnx on the CPU<"));
 }
 
 #[test]
@@ -51,7 +53,46 @@ fn given_shapes_or_inputs_need_no_profile() {
     folder.unstall("bench TINY/model.onnx --inputs TINY/test_data_set_4 --iterations 1").exits(0).says("ids:3x57");
     folder.unstall("bench TINY/model.onnx").exits(1).says("--dim seq=");
     folder.unstall(&format!("{SMALL} --shapes ids:1x99,mask:1x99")).exits(1).says("seq is 99, above its bound 24");
-    folder.unstall("--onnx=TINY/model.onnx --loadInputs=ids:ids.bin").exits(2).says("bench --inputs CALL");
+}
+
+#[test]
+fn other_flags_of_trtexec_get_a_pointer() {
+    let folder = Folder::new();
+    for (flag, pointer) in [
+        ("--saveEngine=m.plan", "unstall build"),
+        ("--avgRuns=10", "--exportTimes"),
+        ("--infStreams 2", "a context for each"),
+        ("--builderOptimizationLevel=5", "nothing to tune"),
+        ("--useDLACore=0", "leave it out"),
+    ] {
+        folder.unstall(&format!("--onnx=TINY/model.onnx {flag}")).exits(2).says(pointer);
+    }
+    let absent = folder.unstall("--onnx=TINY/model.onnx --shapes=ids:1x1,mask:1x1 --device=99").exits(1);
+    assert!(absent.err.contains("cuda:99") || absent.err.contains("driver"), "{}", absent.err);
+}
+
+#[test]
+fn raw_files_fill_the_inputs_that_they_name() {
+    let folder = Folder::new();
+    folder.write("good.bin", integers(&[1, 2, 3, 4, 5, 6])).write("bad.bin", integers(&[1, 2, 3, 4, 5, 777]));
+    folder.write("ids.npy", npy("<i4", "(1, 2)", &integers(&[1])));
+    let bench = |flags: &str| folder.unstall(&format!("--onnx=TINY/model.onnx --iterations=1 --warmUp=0 {flags}"));
+    let shapes = "--shapes=ids:2x3,mask:2x3";
+    bench(&format!("{shapes} --loadInputs='ids':good.bin")).exits(0).says("ids:2x3,mask:2x3");
+    bench(&format!("{shapes} --loadInputs=mask:good.bin,ids:bad.bin")).exits(1).says("777");
+    bench("--optShapes=ids:3x2,mask:3x2 --loadInputs=ids:good.bin").exits(0).says("ids:3x2,mask:3x2");
+    bench("--loadInputs=ids:ids.npy,mask:ids.npy").exits(0).says("ids:1x2,mask:1x2").says("converted from i32");
+
+    bench("--shapes=ids:1x3,mask:1x3 --loadInputs=ids:good.bin").exits(1).says("48 bytes, but i64[1, 3] takes 24");
+    bench("--loadInputs=ids:good.bin").exits(1).says("--shapes=ids:");
+    bench("--shapes=random --loadInputs=ids:good.bin").exits(1).says("one call");
+    bench(&format!("{shapes} --loadInputs=id:good.bin")).exits(1).says(r#"nearest of its 2 is "ids""#);
+    bench(&format!("{shapes} --loadInputs=ids:good.bin,ids:good.bin")).exits(1).says("twice");
+    bench(&format!("{shapes} --loadInputs=ids:absent.bin")).exits(1).says("absent.bin");
+    bench("--loadInputs=good.bin").exits(2).says("INPUT:FILE");
+
+    folder.write("m.onnx", model("Neg", &[("x:0", "y", I64, &["6"])]));
+    folder.unstall("bench m.onnx --loadInputs=x:0:good.bin --iterations 1").exits(0).says("x:0:6");
 }
 
 #[test]
