@@ -1,9 +1,6 @@
 // One thread that measures sizes and checks them. With DECIDES, it then says whether a loop makes a trip.
 
-#if DECIDES
-// The driver supplies this.
-extern "C" __device__ void cudaGraphSetConditional(u64 handle, u32 value);
-#endif
+#include "loop.cuh"
 
 extern "C" __global__ void control(PARAMETERS) {
     release_successor();
@@ -11,7 +8,6 @@ extern "C" __global__ void control(PARAMETERS) {
     io.wait();
     const bool more = io.run();
 #if DECIDES
-    *(u32*)scratch = more;
-    if (handle != 0) cudaGraphSetConditional(handle, more);
+    decide((u32*)scratch, handle, more);
 #endif
 }

@@ -12,6 +12,7 @@ pub mod kernels;
 pub mod launch;
 mod listing;
 mod program;
+mod sources;
 mod status;
 mod table;
 mod weights;
@@ -19,6 +20,7 @@ mod weights;
 pub use executor::{Executor, Rehearsal, Request, Switches};
 pub use listing::{Class, Entry, Listing};
 pub use program::Program;
+pub use sources::Sources;
 pub use status::Status;
 
 #[derive(Clone, Debug, thiserror::Error)]

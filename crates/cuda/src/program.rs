@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use crate::compile::Compiler;
 use crate::driver::{Allocation, Device, Function, Kernel, Module, Stream};
-use crate::listing::{Listing, Numbering};
 use crate::table::CHUNK_SLOTS;
 use crate::weights::Layout;
-use crate::{Error, Result};
+use crate::{Error, Listing, Result, Sources};
 
 pub struct Program {
     pub device: &'static Device,
@@ -15,6 +14,8 @@ pub struct Program {
     /// For each entry of each class, its function and its grid.
     pub(crate) functions: Vec<Vec<(Function, u32)>>,
     weight_offsets: Vec<u64>,
+    /// Why its kernels cannot decide on a loop of a graph.
+    pub(crate) plain_loops: Option<&'static str>,
     pub(crate) shared: Arc<Shared>,
 }
 
@@ -32,13 +33,10 @@ pub(crate) struct Shared {
 impl Program {
     /// Loads at least one listing, all made for one target that the device runs. They share kernels and weights.
     pub fn load(device: &'static Device, listings: Vec<Listing>, compiler: &Compiler) -> Result<Vec<Arc<Self>>> {
-        let mut sources = Numbering::new();
-        let modules_of: Vec<Vec<usize>> = (listings.iter())
-            .map(|listing| listing.sources.iter().map(|source| sources.number(source.as_str())).collect())
-            .collect();
-        let sources = sources.into_vec();
+        let (sources, driver_version) = (Sources::new(&listings), Some(device.driver_version));
+        let plain_loops = sources.plain_reason(compiler, driver_version);
         let load = || -> Result<Vec<Module>> {
-            let cubins = compiler.compile(&sources, &listings[0].target, Some(device.driver_version))?;
+            let cubins = sources.compile(compiler, driver_version, plain_loops.is_none())?;
             cubins.iter().map(|cubin| Module::load(device, cubin)).collect()
         };
         let upload = || -> Result<_> {
@@ -55,6 +53,7 @@ impl Program {
             (load(), weights.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let (modules, (weights, offsets)) = (modules?, weights?);
+        let modules_of = sources.positions;
 
         let mut shared_bytes = vec![0; modules.len()];
         for (listing, modules) in listings.iter().zip(&modules_of) {
@@ -90,7 +89,7 @@ impl Program {
             _modules: modules,
         });
         let program = |((listing, functions), weight_offsets)| {
-            Arc::new(Self { device, listing, functions, weight_offsets, shared: shared.clone() })
+            Arc::new(Self { device, listing, functions, weight_offsets, plain_loops, shared: shared.clone() })
         };
         Ok(listings.into_iter().zip(functions).zip(offsets).map(program).collect())
     }

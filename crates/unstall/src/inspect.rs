@@ -3,8 +3,8 @@
 use std::fmt::{self, Write};
 use std::sync::Arc;
 
-use unstall_cuda::Listing;
 use unstall_cuda::compile::Compiler;
+use unstall_cuda::{Listing, Sources};
 use unstall_ir::{Graph, Source};
 use unstall_plan::{Place, Plan};
 
@@ -57,13 +57,10 @@ impl Model {
             bail!(File, "there is no folder for the kernel cache; set UNSTALL_CACHE to one");
         }
         let listings = listings(&self.lower_all(options)?, options, &gpu.0)?;
-        let mut sources: Vec<&str> = listings.iter().flat_map(|listing| &listing.sources).map(String::as_str).collect();
-        sources.sort_unstable();
-        sources.dedup();
         // A cache for this machine's own card must also suit its driver.
         let card = options.device.open().ok().flatten().filter(|card| card.target() == gpu.0);
         let compiler = Compiler { must_cache: true, ..options.compiler() };
-        Ok(compiler.compile(&sources, &listings[0].target, card.map(|card| card.driver_version))?.len())
+        Ok(Sources::new(&listings).build(&compiler, card.map(|card| card.driver_version))?)
     }
 }
 

@@ -201,7 +201,7 @@ impl Options {
         let progress = self.progress.clone().map(|callback| {
             Arc::new(move |done, total| callback(Progress { stage: "compiling kernels", done, total })) as _
         });
-        Compiler { cache: self.cache.clone(), must_cache: false, progress }
+        Compiler { cache: self.cache.clone(), must_cache: false, old_driver: self.switches.old_driver, progress }
     }
 
     pub(crate) fn target(&self, card: &Target) -> Target {

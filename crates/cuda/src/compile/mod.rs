@@ -31,6 +31,8 @@ pub struct Compiler {
     pub cache: Option<PathBuf>,
     /// Makes a cache that cannot be written an error instead of a warning.
     pub must_cache: bool,
+    /// Leaves out what a driver older than CUDA 12.3 cannot load, whatever driver there is.
+    pub old_driver: bool,
     /// Told how many kernels are compiled, and how many the cache lacked.
     pub progress: Option<Arc<dyn Fn(usize, usize) + Send + Sync>>,
 }
@@ -43,28 +45,48 @@ struct Job<'a> {
     cubin: OnceLock<Result<Vec<u8>>>,
 }
 
+fn major(version: u32) -> u32 {
+    version / 1000
+}
+
+fn options(target: &Target) -> [String; 2] {
+    let suffix = if target.wgmma { "a" } else { "" };
+    [format!("--gpu-architecture=sm_{}{suffix}", target.arch), "--std=c++17".into()]
+}
+
 impl Compiler {
     /// A cubin for each source, for a driver of that CUDA version if one is given.
     pub fn compile(&self, sources: &[&str], target: &Target, driver_version: Option<u32>) -> Result<Vec<Vec<u8>>> {
-        let driver_major = driver_version.map(|version| version / 1000);
-        let suffix = if target.wgmma { "a" } else { "" };
-        let options = [format!("--gpu-architecture=sm_{}{suffix}", target.arch), "--std=c++17".into()];
+        let options = options(target);
         let jobs: Vec<Job> = sources.iter().map(|source| Job::new(source, &options)).collect();
         let mut missing = Vec::new();
         for job in &jobs {
-            match self.cache.as_ref().and_then(|folder| cache::read(folder, &job.key)) {
-                Some((major, cubin)) if driver_major.is_none_or(|newest| major <= newest) => {
-                    _ = job.cubin.set(Ok(cubin))
-                }
-                _ => missing.push(job),
+            match self.cached(job, driver_version) {
+                Some(cubin) => _ = job.cubin.set(Ok(cubin)),
+                None => missing.push(job),
             }
         }
         if !missing.is_empty() {
             driver::count(Kind::Compile);
-            self.run(Nvrtc::find(driver_major)?, &missing, &options)?;
+            self.run(Nvrtc::find(driver_version.map(major))?, &missing, &options)?;
         }
         // A job is left undone only after another has failed.
         jobs.into_iter().filter_map(|job| job.cubin.into_inner()).collect()
+    }
+
+    /// Whether the cache has a source's cubin.
+    pub(crate) fn has(&self, source: &str, target: &Target, driver_version: Option<u32>) -> bool {
+        self.cached(&Job::new(source, &options(target)), driver_version).is_some()
+    }
+
+    /// That of the NVRTC that would compile, written as a driver's is.
+    pub(crate) fn version(&self, driver_version: Option<u32>) -> Option<u32> {
+        Nvrtc::find(driver_version.map(major)).ok().map(|nvrtc| 1000 * nvrtc.major + 10 * nvrtc.minor)
+    }
+
+    fn cached(&self, job: &Job, driver_version: Option<u32>) -> Option<Vec<u8>> {
+        let (made_by, cubin) = cache::read(self.cache.as_ref()?, &job.key)?;
+        driver_version.is_none_or(|version| made_by <= major(version)).then_some(cubin)
     }
 
     fn run(&self, nvrtc: &Nvrtc, jobs: &[&Job], options: &[String]) -> Result<()> {
@@ -158,8 +180,14 @@ impl<'a> Job<'a> {
 
     fn failure(&self, nvrtc: &Nvrtc, log: &str) -> Error {
         let log: Vec<&str> = log.lines().take(40).collect();
-        let Nvrtc { major, minor, .. } = nvrtc;
-        Error::Compile(format!("NVRTC {major}.{minor} cannot compile {}:\n{}", self.describe(), log.join("\n")))
+        let Nvrtc { major, minor, path, .. } = nvrtc;
+        Error::Compile(match (*major, *minor) < (12, 2) {
+            true => format!(
+                "NVRTC {major}.{minor} at {path:?} is too old for this model's kernels, which need 12.2; run `pip \
+                 install -U nvidia-cuda-nvrtc-cu12`, and set UNSTALL_NVRTC to its nvidia/cuda_nvrtc/lib folder"
+            ),
+            false => format!("NVRTC {major}.{minor} cannot compile {}:\n{}", self.describe(), log.join("\n")),
+        })
     }
 }
 

@@ -19,6 +19,9 @@ pub use stream::{Event, Stream};
 
 use crate::{Error, Result};
 
+/// The first version with programmatic edges and conditional nodes, as the driver writes it.
+pub(crate) const CUDA_12_3: u32 = 12030;
+
 /// What a driver call does, for the tests that count calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

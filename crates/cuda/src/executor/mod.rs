@@ -9,15 +9,14 @@ use std::sync::Arc;
 use unstall_plan::ALIGNMENT;
 use unstall_plan::sizes::Sizes;
 
-use crate::driver::{Allocation, Event, Location, Stream};
+use crate::driver::{Allocation, CUDA_12_3, Event, Location, Stream};
 use crate::program::check_fit;
+use crate::sources::OLD_DRIVER;
 use crate::{Error, Program, Result, Status};
 use chain::{Chain, Overlap};
 pub use rehearsal::Rehearsal;
 
 const COUNTER_BYTES: u64 = 64 << 10;
-/// The first driver with programmatic edges and conditional nodes.
-const CUDA_12_3: u32 = 12030;
 
 #[derive(Clone, Debug, Default)]
 pub struct Switches {
@@ -87,6 +86,7 @@ impl Executor {
         let memory = Workspace::new(&program, slots)?;
         let chains = (0..classes.len()).map(|class| Chain::new(&program, class, &memory)).collect::<Result<_>>()?;
         let modern = device.driver_version >= CUDA_12_3 && !switches.old_driver;
+        let plain_loops = program.listing.has_loops().then(|| program.plain_loops.or((!modern).then_some(OLD_DRIVER)));
         let overlaps = modern && program.listing.target.arch >= 90 && !switches.no_dependent_launch;
         let overlap = if overlaps { Overlap::Always } else { Overlap::Never };
         let (words, handover) = (vec![0; slots], Event::new(device)?);
@@ -94,8 +94,8 @@ impl Executor {
 
         if switches.no_graphs {
             executor.plain = Some("CUDA graphs are turned off".into());
-        } else if !modern && executor.program.listing.has_loops() {
-            executor.plain = Some("a graph with a Loop needs a driver for CUDA 12.3 or newer".into());
+        } else if let Some(reason) = plain_loops.flatten() {
+            executor.plain = Some(reason.into());
         } else if let Err(error) = executor.build_graphs(switches.break_graphs) {
             tracing::warn!("using plain launches, because building the CUDA graph failed: {error}");
             executor.chains.iter_mut().for_each(Chain::drop_graph);

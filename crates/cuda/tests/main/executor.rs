@@ -3,22 +3,19 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys;
+use unstall_cuda::compile::Compiler;
 use unstall_cuda::driver::{self, Kind};
 use unstall_cuda::kernels::classes::Classes;
 use unstall_cuda::launch::{Arg, Flow, Launch, Memory, Target};
-use unstall_cuda::{Executor, Listing, Request, Status, Switches};
+use unstall_cuda::{Executor, Listing, Request, Sources, Status, Switches};
 use unstall_ir::{DType, Dim, Graph, Tensor};
 use unstall_plan::Plan;
 
-use crate::harness::{Rig, Setup, Way, compile_everywhere, gpu};
+use crate::harness::{Rig, Setup, Way, compile_everywhere, gpu, nvrtc};
 
 const PRELUDE: &str = r#"
     #include "signal.cuh"
-    extern "C" __device__ void cudaGraphSetConditional(u64 handle, u32 value);
-    DEVICE void decide(u32* scratch, u64 handle, bool more) {
-        *scratch = more;
-        if (handle) cudaGraphSetConditional(handle, more);
-    }
+    #include "loop.cuh"
 "#;
 
 /// A plan from `x: i64[n]` to `y: i64[n]`, whose kernels the tests replace.
@@ -131,4 +128,32 @@ fn nested_loops_make_the_trips_that_the_device_decides() {
         refusal
     };
     assert!(refusal.to_string().contains("Loop"), "{refusal}");
+}
+
+#[test]
+fn loops_ask_nothing_newer_of_a_driver_or_a_compiler_than_it_has() {
+    let Some(nvrtc) = nvrtc() else { return };
+    let (shell, cache) = (Shell::new(), tempfile::tempdir().unwrap());
+    let ends =
+        [Flow::LoopStart, Flow::LoopEnd].map(|flow| shell.kernel(0.into(), flow, "decide(scratch, handle, *x);"));
+    let (target, classes) = (Target::usual(87).unwrap(), Classes::new(&shell.plan));
+    let listings = [Listing::from_launches(shell.plan.clone(), &target, &classes, vec![ends.into()]).unwrap()];
+    let (sources, compiler) =
+        (Sources::new(&listings), Compiler { cache: Some(cache.path().into()), ..Default::default() });
+    let able = (nvrtc.major, nvrtc.minor) >= (12, 3);
+    assert_eq!(sources.build(&compiler, None).unwrap(), 2 + usize::from(able));
+
+    assert!(sources.plain_reason(&compiler, Some(12020)).unwrap().contains("a driver for CUDA 12.3"));
+    assert!(sources.plain_reason(&Compiler { old_driver: true, ..compiler.clone() }, None).is_some());
+    assert_eq!(
+        sources.plain_reason(&compiler, Some(13000)).map(|why| why.contains("NVRTC 12.3")),
+        (!able).then_some(true)
+    );
+
+    let (compiled, name) = (driver::calls(Kind::Compile), b"cudaGraphSetConditional");
+    for graphs in [false, able] {
+        let cubins = sources.compile(&compiler, None, graphs).unwrap();
+        assert_eq!(cubins.concat().windows(name.len()).any(|bytes| bytes == name), graphs);
+    }
+    assert_eq!(driver::calls(Kind::Compile), compiled, "the cache has both forms");
 }

@@ -15,10 +15,10 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Arc, Mutex, Once};
 
-use unstall_cuda::compile::{Compiler, default_folder};
+use unstall_cuda::compile::{Compiler, Nvrtc, default_folder};
 use unstall_cuda::driver::{Allocation, Device, Location};
 use unstall_cuda::launch::Target;
-use unstall_cuda::{Error, Executor, Listing, Program, Request, Status, Switches};
+use unstall_cuda::{Error, Executor, Listing, Program, Request, Sources, Status, Switches};
 use unstall_ir::reference::{self, testing};
 use unstall_ir::{DType, Graph, Tensor};
 use unstall_plan::sizes::Sizes;
@@ -50,33 +50,41 @@ pub fn gpu() -> Option<&'static Device> {
     None
 }
 
+/// The compiler, or a note that there is none.
+pub fn nvrtc() -> Option<&'static Nvrtc> {
+    static SKIPPED: Once = Once::new();
+    match Nvrtc::find(None) {
+        Ok(nvrtc) => return Some(nvrtc),
+        Err(error) if is_set("UNSTALL_REQUIRE_NVRTC") => panic!("{error}"),
+        Err(error) => note(&SKIPPED, format!("kernels are not compiled: {error}")),
+    }
+    None
+}
+
 /// Compiles for each architecture that is tested, whatever card there is.
 ///
 /// sm_87 and sm_89 differ from sm_80 only in their limits. So every kernel must fit those, and one of each family is
 /// compiled.
 pub fn compile_everywhere(listing: impl Fn(&Target) -> Listing) {
-    static SKIPPED: Once = Once::new();
     static SAMPLED: Mutex<BTreeSet<(u32, &str)>> = Mutex::new(BTreeSet::new());
     let chosen = std::env::var("UNSTALL_TEST_ARCHS").ok();
     let usual = if is_set("UNSTALL_REQUIRE_GPU") { "" } else { "80,90,87,89" };
     for arch in chosen.as_deref().unwrap_or(usual).split_terminator(',').map(|arch| arch.parse().unwrap()) {
         let listing = listing(&Target::usual(arch).unwrap());
-        let mut sources: Vec<&str> = listing.sources.iter().map(String::as_str).collect();
         let mut sample = Vec::new();
         for entry in listing.classes.iter().flat_map(|class| &class.entries) {
             let launch = &entry.launch;
             assert!(launch.shared_bytes <= listing.target.shared_bytes, "sm_{arch}: {} needs too much", launch.detail);
             if SAMPLED.lock().unwrap().insert((arch, launch.entry)) {
-                sample.push(sources[entry.source]);
+                sample.push(listing.sources[entry.source].as_str());
             }
         }
-        if chosen.is_none() && matches!(arch, 87 | 89) {
-            sources = sample;
-        }
-        match compiler().compile(&sources, &listing.target, None) {
-            Err(Error::NoCompiler(why)) if !is_set("UNSTALL_REQUIRE_NVRTC") => {
-                return note(&SKIPPED, format!("kernels are not compiled: {why}"));
-            }
+        let compiled = match chosen.is_none() && matches!(arch, 87 | 89) {
+            true => compiler().compile(&sample, &listing.target, None).map(|cubins| cubins.len()),
+            false => Sources::new(std::slice::from_ref(&listing)).build(&compiler(), None),
+        };
+        match compiled {
+            Err(Error::NoCompiler(_)) if nvrtc().is_none() => return,
             result => _ = result.unwrap_or_else(|error| panic!("sm_{arch}: {error}")),
         }
     }
@@ -202,7 +210,8 @@ impl Rig {
             executor.unwrap_or_else(|error| panic!("{error}\n{}", program.listing))
         };
         let (graph, plain) = (executor(false), executor(true));
-        assert_eq!(graph.plain_reason(), None);
+        let sources = Sources::new(std::slice::from_ref(&program.listing));
+        assert_eq!(graph.plain_reason(), sources.plain_reason(&compiler(), Some(device.driver_version)));
         Self { status: Status::new(&program).unwrap(), graph, plain, program }
     }
 
