@@ -3,6 +3,7 @@
 import json
 import os
 import select
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,7 +19,7 @@ import numpy as np
 import pytest
 import ray
 from ray import serve
-from support import DIMS, DOUBLE, DOUBLE_DIMS, NONZERO, TINY, TINY_DIMS, check_tiny, run_samples, tokens
+from support import DIMS, DOUBLE, DOUBLE_DIMS, NONZERO, TINY, TINY_DIMS, check_tiny, need_gpu, run_samples, tokens
 
 import unstall
 from unstall.ray import Predictor
@@ -46,7 +47,8 @@ def url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
         for name, value in {"http_proxy": outward, "https_proxy": outward, "no_proxy": "127.0.0.1,localhost"}.items():
             patch.setenv(name, value)
             patch.setenv(name.upper(), value)
-        resources: Any = {"num_cpus": 4, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+        gpus = int(unstall.get_device() == "GPU")
+        resources: Any = {"num_cpus": 4, "num_gpus": gpus, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
         # Ray's agent posts events to the dashboard's port even when there is none, so not the usual port.
         network: Any = {"_node_ip_address": "127.0.0.1", "include_dashboard": False, "dashboard_port": free_port()}
         try:
@@ -66,7 +68,7 @@ def service(url: str) -> str:
     """Two replicas, started from the command line."""
     arguments = [f"model={TINY}", f"profile={TINY.with_name('profile.json')}", f"pad={json.dumps(PAD)}", "threads=1"]
     arguments += ["num_replicas=2", "batch_wait_timeout_s=0.02", 'serve_options={"logging_config": {"log_level": 30}}']
-    program = str(Path(sys.executable).with_name("serve"))
+    program = shutil.which("serve", path=Path(sys.executable).parent) or "serve"
     command = [program, "run", "--non-blocking", "--address", os.environ["RAY_ADDRESS"]]
     subprocess.run([*command, "unstall.ray:app", *arguments], check=True, timeout=300)
     return url
@@ -156,13 +158,25 @@ def test_service_resumes_after_a_replica_is_killed(service: str, oracle: Any) ->
     assert len(replicas()) == 2
 
 
-def test_prediction(url: str, oracle: Any) -> None:
+def test_replicas_share_a_gpu(url, oracle):
+    need_gpu()
+    application = unstall.ray.deployment(TINY, dims=TINY_DIMS, pad=PAD, num_replicas=2, num_gpus=0.5)
+    serve.run(application, name="gpu", route_prefix="/gpu")
+    try:
+        assert post(f"{url}gpu", {"ids": [[999]], "mask": [[1]]})[0] == 422
+        check_answers(f"{url}gpu", oracle, mixed(1000))
+    finally:
+        serve.delete("gpu")
+
+
+def test_prediction(url: str, oracle: Any, device: str) -> None:
     rng = np.random.default_rng(0)
     rows = [{"row": row, **{k: v[0] for k, v in tokens(rng, 1, 1 + row % 23).items()}} for row in range(100)]
-    options = {"model": str(TINY), "dims": TINY_DIMS, "device": "cpu", "threads": 1}
+    options = {"model": str(TINY), "dims": TINY_DIMS, "device": device, "threads": 1}
     dataset = ray.data.from_items(rows, override_num_blocks=2)
     pool = ray.data.ActorPoolStrategy(size=1)
-    results = dataset.map_batches(Predictor, fn_constructor_kwargs=options, batch_size=40, compute=pool).take_all()
+    placing = {"compute": pool, "num_gpus": int(device == "cuda")}
+    results = dataset.map_batches(Predictor, fn_constructor_kwargs=options, batch_size=40, **placing).take_all()
     assert sorted(result["row"] for result in results) == list(range(100))
     for result in results:
         inputs = {name: rows[result["row"]][name][None] for name in ("ids", "mask")}

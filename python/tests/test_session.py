@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
-from support import ROOT, TINY, TINY_DIMS, run_samples, tokens
+from support import DOUBLE, DOUBLE_DIMS, ROOT, TINY, TINY_DIMS, run_samples, tokens
 
 import unstall
 
@@ -15,7 +17,11 @@ SCRIPT = """
 import numpy as np
 import onnxruntime as ort
 
-session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+options = ort.SessionOptions()
+options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+options.intra_op_num_threads = 2
+assert "CPUExecutionProvider" in ort.get_available_providers()
+session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 ports = [(port.name, port.type, port.shape) for port in session.get_inputs() + session.get_outputs()]
 ids = np.array([[101, 7592, 2088, 102, 0], [101, 2023, 2003, 2986, 102]])
 feed = {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64), "token_type_ids": np.zeros_like(ids)}
@@ -35,6 +41,35 @@ def test_it_behaves_as_onnxruntime(oracle: Any) -> None:
                 np.testing.assert_allclose(got, want, atol=1e-4, strict=True)
     with pytest.raises(ValueError, match="did you mean 'scores'"):
         session.run(["score"], feed)
+
+
+@pytest.mark.parametrize("described", [False, True])
+def test_metadata(described):
+    proto = onnx.load_from_string(DOUBLE)
+    if described:
+        proto.producer_name, proto.domain, proto.doc_string, proto.graph.doc_string = "a", "b", "c", "d"
+        proto.model_version = 3
+        onnx.helper.set_model_props(proto, {"names": "{0: 'bär'}", "stride": "32"})
+    ours = unstall.InferenceSession(proto.SerializeToString(), dims=DOUBLE_DIMS, device="cpu").get_modelmeta()
+    theirs = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"]).get_modelmeta()
+    assert vars(ours) == {name: getattr(theirs, name) for name in dir(theirs) if not name.startswith("_")}
+
+
+def test_session_options():
+    options, theirs = unstall.SessionOptions(), onnxruntime.SessionOptions()
+    for name in options.__slots__:
+        assert name.startswith("_") or type(getattr(options, name))(getattr(theirs, name)) == getattr(options, name)
+    options.add_free_dimension_override_by_name("n", 5)
+    options.add_free_dimension_override_by_name("m", 5)
+    session = unstall.InferenceSession(DOUBLE, options, unstall.get_available_providers(), dims={"m": (1, 2, 3)})
+    assert (session.engine.inputs[0].min_shape, session.engine.inputs[0].max_shape) == ((5, 1), (5, 3))
+    assert session.get_providers()[0] == unstall.get_available_providers()[0]
+    assert (unstall.get_device() == "CPU") == (session.engine.device == "cpu")
+    assert session.run(None, {"x": [[1]] * 5}, unstall.RunOptions())[0].tolist() == [[2]] * 5
+    with pytest.raises(AttributeError, match="enable_profiling"):
+        options.enable_profiling = True
+    with pytest.raises(unstall.UnsupportedError, match="ops.so"):
+        options.register_custom_ops_library("ops.so")
 
 
 @pytest.mark.skipif(not MINILM.exists(), reason="needs `workloads/real.py export minilm`")

@@ -18,7 +18,15 @@ from ._errors import (
     UnsupportedError,
 )
 from ._native import VERSION as __version__
-from ._session import InferenceSession, NodeArg
+from ._session import InferenceSession, ModelMetadata, NodeArg
+from ._session_options import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+)
 from ._tensor import Tensor
 
 __all__ = [
@@ -27,18 +35,25 @@ __all__ = [
     "DriverError",
     "Engine",
     "Error",
+    "ExecutionMode",
     "FailedError",
     "FileError",
+    "GraphOptimizationLevel",
     "InferenceSession",
     "InputError",
     "ModelError",
+    "ModelMetadata",
     "NodeArg",
     "Options",
     "OutOfMemoryError",
     "Port",
     "ProfileError",
+    "RunOptions",
+    "SessionOptions",
     "Tensor",
     "UnavailableError",
     "UnsupportedError",
     "__version__",
+    "get_available_providers",
+    "get_device",
 ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ._engine import Engine, Options, Port, Source, check_names
+from ._session_options import SessionOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,6 +26,19 @@ class NodeArg:
     """For each axis: its size, its name, or None."""
 
 
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What the file says about itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
 class InferenceSession:
     """An engine and one context behind onnxruntime's methods. Threads that share it take turns."""
 
@@ -38,7 +52,10 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **options: Unpack[Options],
     ) -> None:
-        """Without `device`, the first provider chooses the CPU or a `device_id`. `sess_options` has no effect."""
+        """Without `device`, the first provider chooses the CPU or a `device_id`. Keywords outrank `sess_options`."""
+        if isinstance(sess_options, SessionOptions):
+            options.setdefault("threads", sess_options.intra_op_num_threads)
+            options["dims"] = {**sess_options._dims, **options.get("dims", {})}
         if providers:
             first = providers[0]
             name, chosen = (first, (provider_options or [{}])[0]) if isinstance(first, str) else first
@@ -63,6 +80,9 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         return self._describe(self.engine.outputs)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata(*self.engine._native.metadata())
 
     def get_providers(self) -> list[str]:
         return ["CPUExecutionProvider" if self.engine.device == "cpu" else "CUDAExecutionProvider"]

@@ -1,24 +1,35 @@
-"""The stage for the Python package, which `pack` installs beside pytest."""
+"""Stages for the Python package, which `pack` installs beside pytest, and for the C interface."""
 
+import importlib.util
 import json
 import os
+import re
 import sys
 
 from .session import Failure, Session, last_line
 from .timing import bench
 
+RAY_TESTS = "python/tests/test_ray.py"
+
+
+def python_variables(session: Session) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [str(session.packed / "site"), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "UNSTALL_CACHE": str(session.work / "cache"), "UNSTALL_REQUIRE_GPU": "1"}
+
+
+def pytest(session: Session, stage: str, *arguments: str) -> None:
+    command = [sys.executable, "-m", "pytest", "--quiet", *arguments]
+    status, output, errors = session.run(command, 240, **python_variables(session))
+    session.report(stage, "tests", status == 0, last_line(output or errors))
+
 
 def python(session: Session, name: str) -> None:
     """The Python tests, and the cost and the results of calls through unstall.torch."""
-    path = os.pathsep.join(filter(None, [str(session.packed / "site"), os.environ.get("PYTHONPATH")]))
-    variables = {"PYTHONPATH": path, "UNSTALL_CACHE": str(session.work / "cache"), "UNSTALL_REQUIRE_GPU": "1"}
-    tests = [sys.executable, "-m", "pytest", "--quiet", "--ignore=python/tests/test_ray.py"]
-    status, output, errors = session.run(tests, 120, **variables)
-    session.report("python", "tests", status == 0, last_line(output or errors))
+    pytest(session, "python", f"--ignore={RAY_TESTS}")
 
     rust = bench(session, name, "--shapes", "opt")["p50_us"]
     measure = [sys.executable, "python/tests/measure_torch.py", session.model(name)]
-    status, output, errors = session.run(measure, 120, **variables)
+    status, output, errors = session.run(measure, 120, **python_variables(session))
     if status:
         raise Failure(last_line(errors))
     got = json.loads(output)
@@ -30,3 +41,36 @@ def python(session: Session, name: str) -> None:
     session.report("python", name, got["queued_us"] < 200 and got["queue_ms"] >= 100, text)
     text = f"{got['wrong']} of 1,000 calls on two streams differ; cosine with PyTorch {got['cosine']:.6f}"
     session.report("python", name, got["wrong"] == 0 and got["cosine"] >= 0.999, text)
+
+
+def ray(session: Session, _names: list[str]) -> None:
+    """The Ray tests, with replicas that share the GPU, if Ray is installed."""
+    if importlib.util.find_spec("ray"):
+        session.each("ray", ["tests"], lambda _: pytest(session, "ray", RAY_TESTS))
+    else:
+        session.report("ray", "tests", None, "skipped: Ray is not installed")
+
+
+def cpp(session: Session, _names: list[str]) -> None:
+    """The C++ example on its own CUDA stream and buffers, against the same program on the CPU."""
+
+    def numbers(compiler: str, device: str) -> list[float]:
+        program = session.work / f"embed-{device}"
+        build = [compiler, "-std=c++17", "-Icrates/capi/include", "crates/capi/examples/embed.cpp", "-o", program]
+        variables = {
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(session.packed), os.environ.get("LD_LIBRARY_PATH")])),
+            "UNSTALL_CACHE": str(session.work / "cache"),
+        }
+        for command in ([*build, f"-L{session.packed}", "-lunstall_c"], [program, "workloads/tiny/model.onnx"]):
+            status, output, errors = session.run(command, 120, **variables)
+            if status:
+                raise Failure(last_line(errors))
+        return [float(number) for pair in re.findall(rf"on {device}: (\S+) (\S+)", output) for number in pair]
+
+    def compare(name: str) -> None:
+        ours, expected = numbers("nvcc", "cuda"), numbers("c++", "cpu")
+        # The program prints three decimal places.
+        same = len(ours) == len(expected) > 0 and all(abs(a - b) < 0.0015 for a, b in zip(ours, expected, strict=True))
+        session.report("cpp", name, same, f"{len(ours)} printed values {'match' if same else 'differ from'} the CPU's")
+
+    session.each("cpp", ["embed.cpp"], compare)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from . import correctness, python, timing
+from . import correctness, fronts, timing
 from .pack import pack, unpack
 from .session import Session
 
@@ -79,7 +79,9 @@ STAGES = {
     "resize": alone(timing.resize, "unet", general=False),
     "wide": alone(timing.wide, "resnet50 unet", general=False),
     "functions": together(timing.functions, [], general=False),
-    "python": alone(python.python, "minilm", general=False),
+    "python": alone(fronts.python, "minilm", general=False),
+    "ray": together(fronts.ray, [], general=False),
+    "cpp": together(fronts.cpp, [], general=False),
     "layers": alone(timing.layers, "tcn minilm resnet50 bert gpt2 detector unet"),
 }
 

@@ -32,6 +32,8 @@ def pack(real: list[str], tests: bool, binary: Path | None, cache: Path | None) 
             built = cargo("test", "--no-run", "--lib", "--tests", "-p", "unstall-cuda", "-p", "unstall")
             programs |= {f"test-{name}": path for name, path in built}
             programs["time_ops"] = cargo("build", "--release", "-p", "unstall", "--example", "time_ops")[0][1]
+            cargo("build", "--release", "-p", "unstall-capi")
+            programs["libunstall_c.so"] = programs["time_ops"].parents[1] / "libunstall_c.so"
         for name, path in programs.items():
             subprocess.run(["strip", "-o", folder / name, path], check=True)
         pins = [line for line in (ROOT / "workloads/requirements.txt").read_text().split() if line.startswith(WHEELS)]

@@ -67,8 +67,9 @@ def speed(session: Session, name: str) -> None:
 
 
 def first_call(session: Session, name: str) -> None:
-    """First calls at 64 random shapes, in the middle one of three fresh processes."""
-    reports = [bench(session, name, "--shapes", "random", "--seed", seed) for seed in range(3)]
+    """First calls at 64 random shapes, in the middle one of three fresh processes. The last is drawn in NAME.svg."""
+    flags = ["--shapes", "random", "--plot", session.out / f"{workload(name)}.svg"]
+    reports = [bench(session, name, *flags, "--seed", seed) for seed in range(3)]
     p50, worst = (statistics.median(r["first_call_ratio"][key] for r in reports) for key in ("p50", "max"))
     growth = max(abs(r["device_memory_change"] or 0) for r in reports)
     limits = FIRST_CALL.get(workload(name), (1.1, 1.5))

@@ -16,4 +16,4 @@ mod proto {
 
 pub use error::{Error, Result};
 pub use file::tensor::read_tensor;
-pub use model::{Declared, DeclaredDim, LowerOptions, Model};
+pub use model::{Declared, DeclaredDim, LowerOptions, Metadata, Model};

@@ -1,6 +1,6 @@
 //! A model that has been read, and can be lowered for any number of profiles.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 use bytes::Bytes;
@@ -29,6 +29,26 @@ pub enum DeclaredDim {
     Named(String),
     /// Unnamed, negative, or named by a placeholder such as `?`.
     Unknown,
+}
+
+/// What a file says about itself. The text is exactly as in the file, so escape it before showing it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Metadata {
+    /// The tool that wrote it.
+    pub producer: String,
+    /// The model's namespace, such as `org.example`.
+    pub domain: String,
+    /// The version of the model itself.
+    pub version: Option<i64>,
+    /// The model's documentation.
+    pub description: String,
+    /// The name of its main graph.
+    pub graph_name: String,
+    /// That graph's documentation.
+    pub graph_description: String,
+    /// Whatever else the exporter stored, such as a detector's class names.
+    pub properties: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -88,6 +108,19 @@ impl Model {
 
     pub fn outputs(&self) -> &[Declared] {
         &self.outputs
+    }
+
+    pub fn metadata(&self) -> Metadata {
+        let (model, graph) = (&self.proto, self.graph());
+        Metadata {
+            producer: model.producer_name().into(),
+            domain: model.domain().into(),
+            version: model.model_version,
+            description: model.doc_string().into(),
+            graph_name: graph.name().into(),
+            graph_description: graph.doc_string().into(),
+            properties: model.metadata_props.iter().map(|entry| (entry.key().into(), entry.value().into())).collect(),
+        }
     }
 
     /// Every operator of the model that is not implemented, once each, sorted and escaped.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use unstall::{Declared, Dimension, InputSizes, Model, Options, Port, Profile};
+use unstall::{Declared, Dimension, InputSizes, Metadata, Model, Options, Port, Profile};
 
 use crate::context::Context;
 use crate::{OrRaise, dtype_name};
@@ -87,6 +87,7 @@ fn axes(port: &Declared) -> Option<(String, Vec<Axis>)> {
 pub struct Engine {
     inner: unstall::Engine,
     declared: BTreeMap<String, Vec<Axis>>,
+    metadata: Metadata,
 }
 
 #[pymethods]
@@ -98,7 +99,11 @@ impl Engine {
         let load = || {
             let model = bytes.map_or_else(|| Model::open(path), Model::from_bytes)?;
             let declared = model.outputs().iter().chain(model.inputs()).filter_map(axes).collect();
-            Ok(Self { inner: unstall::Engine::new(&model, &settings.options()?)?, declared })
+            Ok(Self {
+                inner: unstall::Engine::new(&model, &settings.options()?)?,
+                declared,
+                metadata: model.metadata(),
+            })
         };
         py.detach(load).or_raise()
     }
@@ -114,6 +119,14 @@ impl Engine {
     /// The shapes as the file has them, for the ports that it gives one.
     fn declared(&self) -> BTreeMap<String, Vec<Axis>> {
         self.declared.clone()
+    }
+
+    /// The fields of `unstall.ModelMetadata`, in order.
+    fn metadata(&self) -> (&str, &str, &str, &str, &str, i64, &BTreeMap<String, String>) {
+        let Metadata { producer, graph_name, domain, description, graph_description, properties, .. } = &self.metadata;
+        // onnxruntime's value for a model with no version.
+        let version = self.metadata.version.unwrap_or(i64::MAX);
+        (producer, graph_name, domain, description, graph_description, version, properties)
     }
 
     fn device(&self) -> String {

@@ -81,6 +81,12 @@ fn search_site_packages(folder: PathBuf) {
     unstall::search_site_packages(folder);
 }
 
+/// Whether the first GPU can be used.
+#[pyfunction]
+fn has_gpu(py: Python<'_>) -> bool {
+    py.detach(|| unstall::Device::Auto.gpu().is_ok())
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
@@ -89,5 +95,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<dlpack::Memory>()?;
     module.add_class::<ops::Ops>()?;
     module.add_function(wrap_pyfunction!(dlpack::describe, module)?)?;
+    module.add_function(wrap_pyfunction!(has_gpu, module)?)?;
     module.add_function(wrap_pyfunction!(search_site_packages, module)?)
 }

@@ -67,6 +67,7 @@ pub use profile::Profile;
 pub use run::Outputs;
 pub use stream::Stream;
 pub use tensor::Tensor;
+pub use unstall_onnx::Metadata;
 
 /// Counts of driver calls, for this project's tests. Not part of the stable API.
 #[doc(hidden)]

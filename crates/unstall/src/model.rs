@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use unstall_ir::Graph;
-use unstall_onnx::DeclaredDim;
+use unstall_onnx::{DeclaredDim, Metadata};
 use unstall_plan::Plan;
 
 use crate::error::bail;
@@ -86,6 +86,11 @@ impl Model {
     /// The outputs. The names of their dimensions are only what the exporter wrote.
     pub fn outputs(&self) -> &[Declared] {
         &self.outputs
+    }
+
+    /// The producer, the descriptions and the properties that the file stores.
+    pub fn metadata(&self) -> Metadata {
+        self.inner.metadata()
     }
 
     /// Every operator of the model that is not implemented, once each, sorted and escaped.
