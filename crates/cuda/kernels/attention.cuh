@@ -4,8 +4,10 @@
 // range among GROUPS groups of warps. Partial results are f32, and merge in the order of groups and then of splits.
 // The splits of a tile meet in the shared memory of a cluster of blocks, or with SCRATCH in global memory.
 //
-// Macros: VALUE_DEPTH, TILE_QUERIES, GROUPS, CLUSTER_BLOCKS, SCRATCH, PIECE (the columns that a thread stores at once),
-// NAN_TO_ZERO.
+// A head's values are SLICES ranges of VALUE_DEPTH columns. An item has one of them, and computes all its scores itself.
+//
+// Macros: SLICES, VALUE_DEPTH, TILE_QUERIES, GROUPS, CLUSTER_BLOCKS, SCRATCH, PIECE (the columns that a thread stores at
+// once), NAN_TO_ZERO.
 #pragma once
 #if CLUSTER_BLOCKS > 1
 #include "hopper.cuh"
@@ -17,12 +19,14 @@
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 
 struct Item {
-    i32 tile, batch, head, first_query, first_key, end_key;
+    i32 tile, batch, head, first_query, first_key, end_key, first_column;
 
     // Neighbouring items share their keys, so that those stay in the cache.
     DEVICE Item(const Io& io, i32 number) {
         tile = io.by_splits.div(number);
-        const i32 matrix = io.by_query_tiles.div(tile);
+        const u32 slice = io.by_query_tiles.div(tile);
+        const i32 matrix = slice / SLICES;
+        first_column = slice % SLICES * VALUE_DEPTH;
         batch = io.by_heads.div(matrix), head = io.by_heads.mod(matrix);
         first_query = io.by_query_tiles.mod(tile) * TILE_QUERIES;
         first_key = io.by_splits.mod(number) * io.split_keys;
@@ -69,7 +73,7 @@ struct Piece {
         const f32 scale = FAST_MATHS ? fast_reciprocal(sum) : 1.f / sum;
         Pack<f32, PIECE> result;
         EACH(j, PIECE) result[j] = zero ? 0.f : values[j] * scale;
-        io.store(item.batch, item.head, item.first_query + row, column, result);
+        io.store(item.batch, item.head, item.first_query + row, item.first_column + column, result);
     }
 };
 

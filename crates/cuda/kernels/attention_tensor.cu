@@ -184,7 +184,7 @@ DEVICE void attend(const Io& io, const Item& item, char* memory) {
     const u32 queries = shared_address(memory), buffers = queries + Queries::BYTES + group * 2 * STAGE_BYTES;
     const ELEMENT* q = io.q + io.q_offset + i64(batch) * io.q_batch + i64(head) * io.q_head;
     const ELEMENT* k = io.k + io.k_offset + i64(batch) * io.k_batch + i64(head) * io.k_head;
-    const ELEMENT* v = io.v + io.v_offset + i64(batch) * io.v_batch + i64(head) * io.v_head;
+    const ELEMENT* v = io.v + io.v_offset + i64(batch) * io.v_batch + i64(head) * io.v_head + item.first_column;
     const auto request = [&](i32 key, u32 to, bool apart) {
         if (key < end) Keys::copy(to, k + i64(key) * io.k_row, io.k_row, end - key);
         if (apart) commit_copies();

@@ -137,6 +137,17 @@ fn wide_heads_span_several_panels() {
 }
 
 #[test]
+fn the_widest_values_are_cut_into_slices() {
+    let sizes = [[1, 1, 1], [2, 5, 150], [1, 65, 49], [1, 129, 20]];
+    let case = Case { depths: (512, 512), usual: [64, 129, 150], most: [64, 129, 150], ..PLAIN };
+    case.check(Setup::fp16(), &["attention wgmma"], &sizes);
+    case.check(Setup::fp16().mma(), &["attention mma"], &sizes);
+    let few = Case { depths: (320, 264), usual: [1, 9, 600], most: [2, 9, 600], mask: Mask::Causal, ..PLAIN };
+    few.check(Setup::fp16(), &["split by"], &[[1, 9, 600], [2, 1, 70]]);
+    few.check(Setup::fp16().mma(), &["split in scratch"], &[[1, 9, 600], [2, 1, 70]]);
+}
+
+#[test]
 fn blocks_loop_over_more_heads_than_the_card_holds() {
     let case = Case { depths: (16, 8), usual: [2, 2, 3], most: [1500, 2, 3], ..PLAIN };
     case.check(Setup::fp16(), &["mma"], &[[1500, 2, 3]]);

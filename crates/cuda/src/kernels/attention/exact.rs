@@ -10,7 +10,7 @@ const THREADS: i64 = 256;
 const TILES: [(i64, i64); 5] = [(64, 64), (32, 64), (16, 64), (16, 32), (16, 16)];
 
 pub(super) fn launch(problem: Problem) -> Launch {
-    let Problem { step, op, depth, value_depth } = problem;
+    let Problem { step, op, depth, value_depth, .. } = problem;
     let tile_bytes = |(queries, keys): (i64, i64)| {
         let pitch = 4 * ((round_up(depth, 4) / 4) | 1);
         4 * ((queries + keys) * pitch + queries * (keys + 4) + keys * round_up(value_depth, 16))

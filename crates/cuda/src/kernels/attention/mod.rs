@@ -18,7 +18,8 @@ const MAX_DEPTH: i64 = 512;
 pub fn launches(step: Step) -> Option<Vec<Launch>> {
     let Op::Attention(op) = &step.node().op else { return None };
     let depth_of = |dim: &Dim| dim.as_const().filter(|&depth| depth <= MAX_DEPTH);
-    let problem = Problem { step, op, depth: depth_of(&op.q.shape[3])?, value_depth: depth_of(&op.v.shape[3])? };
+    let (depth, value_depth) = (depth_of(&op.q.shape[3])?, depth_of(&op.v.shape[3])?);
+    let problem = Problem { step, op, depth, value_depth, slices: 1 };
     if op.q.expr.dtype() != DType::F32 {
         return None;
     }
@@ -33,7 +34,10 @@ struct Problem<'a> {
     step: Step<'a>,
     op: &'a Attention,
     depth: i64,
+    /// Of one slice.
     value_depth: i64,
+    /// The parts of the values' columns, each of which is an attention of its own with the same scores.
+    slices: i64,
 }
 
 /// How a kernel divides the work: see `attention.cuh`.
@@ -68,9 +72,9 @@ impl Display for Division {
 }
 
 impl Problem<'_> {
-    /// The number of heads in the whole batch.
+    /// The number of heads in the whole batch, times their slices.
     fn matrices(&self) -> Dim {
-        Dim::product(&self.op.q.shape[..2])
+        Dim::product(&self.op.q.shape[..2]) * self.slices
     }
 
     fn queries(&self) -> &Dim {
@@ -127,6 +131,7 @@ impl Problem<'_> {
         let shared_bytes = tile_bytes.max(division.groups * division.queries * self.partial_bytes());
         emitter.define("DEPTH", self.depth);
         emitter.define("VALUE_DEPTH", self.value_depth);
+        emitter.define("SLICES", self.slices);
         emitter.define("TILE_QUERIES", division.queries);
         emitter.define("TILE_KEYS", division.keys);
         emitter.define("GROUPS", division.groups);

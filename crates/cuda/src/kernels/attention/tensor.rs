@@ -7,10 +7,10 @@ use super::{Division, Problem, Split, ceil_div, round_up, score};
 use crate::kernels::emit::{Emitter, Points};
 use crate::launch::Launch;
 
-/// A thread holds a quarter of two rows of the result in registers.
-const MAX_DEPTH: i64 = 256;
+/// A thread holds a quarter of two rows of the result in registers. Wider values are cut into slices.
+const SLICE_DEPTH: i64 = 256;
 
-/// Queries, keys and groups. The last for `mma.sync` fits every card at the greatest depth.
+/// Queries, keys and groups. The last for `mma.sync` fits every card at that depth.
 const WGMMA_TILES: [[i64; 3]; 8] =
     [[128, 128, 2], [128, 128, 1], [128, 64, 2], [128, 64, 1], [64, 128, 2], [64, 128, 1], [64, 64, 2], [64, 64, 1]];
 const MMA_TILES: [[i64; 3]; 9] = [
@@ -24,6 +24,9 @@ const MMA_TILES: [[i64; 3]; 9] = [
     [16, 16, 4],
     [16, 16, 2],
 ];
+/// More tiles for deeper keys, which leave room for few at a time. The last fits every card.
+const DEEP_WGMMA_TILES: [[i64; 3]; 3] = [[128, 32, 1], [64, 48, 1], [64, 32, 1]];
+const DEEP_MMA_TILES: [[i64; 3]; 2] = [[64, 16, 1], [32, 16, 1]];
 
 #[derive(Clone, Copy, Debug)]
 struct Tiling {
@@ -32,7 +35,10 @@ struct Tiling {
 }
 
 pub(super) fn launch(problem: Problem) -> Option<Launch> {
-    let Problem { step, op, depth, value_depth } = problem;
+    let slices =
+        (ceil_div(problem.value_depth, SLICE_DEPTH)..=4).find(|slices| problem.value_depth % (8 * slices) == 0)?;
+    let problem = Problem { value_depth: problem.value_depth / slices, slices, ..problem };
+    let Problem { step, op, depth, value_depth, .. } = problem;
     // Heads this shallow would fill half a matrix instruction, and the exact kernel rounds no weights to 16 bits.
     if depth.max(value_depth) < 16 {
         return None;
@@ -73,7 +79,7 @@ fn aligned(problem: Problem, operand: &Operand) -> Option<View> {
     let (plan, view, depth) = (problem.step.plan, operand.view()?, &operand.shape[3]);
     let suits = plan.graph[view.value].dtype.is_narrow()
         && matches!(plan.places[view.value.index()], Place::Arena(_) | Place::Weight)
-        && (8..=MAX_DEPTH).contains(&depth.max_value())
+        && depth.max_value() >= 8
         && view.strides[3].is(1)
         && view.strides[..3].iter().chain([&view.offset, depth]).all(|size| size.is_multiple_of(8));
     suits.then_some(view)
@@ -147,10 +153,12 @@ fn mask_words(problem: Problem, score: &Expr) -> i64 {
 }
 
 fn choose(problem: Problem) -> Option<Tiling> {
-    let wgmma = WGMMA_TILES.iter().filter(|_| problem.step.target.wgmma).map(|tile| (tile, true));
+    let deep = |_: &&[i64; 3]| problem.depth > SLICE_DEPTH;
+    let wgmma = WGMMA_TILES.iter().chain(DEEP_WGMMA_TILES.iter().filter(deep)).filter(|_| problem.step.target.wgmma);
+    let mma = MMA_TILES.iter().chain(DEEP_MMA_TILES.iter().filter(deep));
     let most_keys = round_up(problem.keys().max_value().clamp(1, 1 << 20), 16);
     let mut candidates = Vec::new();
-    for (&[queries, keys, groups], wgmma) in wgmma.chain(MMA_TILES.iter().map(|tile| (tile, false))) {
+    for (&[queries, keys, groups], wgmma) in wgmma.map(|tile| (tile, true)).chain(mma.map(|tile| (tile, false))) {
         for (split, splits) in problem.splits(queries, keys * groups) {
             let tiling = Tiling { division: Division { queries, groups, keys: keys.min(most_keys), split }, wgmma };
             // A thread holds all the parts of its piece of the result at once.
