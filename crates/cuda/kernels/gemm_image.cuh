@@ -10,6 +10,9 @@
 // If the weights are INTERLEAVED, that many successive steps differ only in their tap along the last axis. With as many
 // SHIFTS, they share one tile of A, each reading it SHIFT_LINES further on. The tile then has 8 more lines, and its
 // positions count the padding between the image's lines too: `io.row_at(position)` gives the row, or one past all.
+//
+// With BAND_COLUMNS, the convolution is grouped: each band of that many columns reads its own CHANNELS of the pixel's
+// ALL_CHANNELS, and the last band may have fewer.
 #pragma once
 #include "tiles.cuh"
 
@@ -20,6 +23,7 @@ struct Gatherer {
     static_assert(ROWS <= 8);
     u32 start[ALL_ROWS];  // The corner's chunk; if STRETCHED, its batch.
     int at[ALL_ROWS][AXES];
+    u32 first_channel = 0;
 
     static DEVICE u32 locate(const Io& io, int row, int rows, int (&corner)[AXES]) {
         u32 first = io.locate(min(row, rows - 1), corner);
@@ -32,7 +36,10 @@ struct Gatherer {
     }
 
     // Each lane locates one of its warp's rows, and hands it to the eight lanes that copy it.
-    DEVICE void move_to(const Io& io, int first_row, int rows) {
+    DEVICE void move_to(const Io& io, int first_row, int rows, u32 first_column) {
+#if BAND_COLUMNS
+        first_channel = first_column / BAND_COLUMNS * CHANNELS;
+#endif
         const int thread = threadIdx.x % LOADERS, lane = thread % 32;
         int corner[AXES];
         const u32 first = locate(io, first_row + thread / 32 * 4 + lane % 4 + lane / 4 * APART, rows, corner);
@@ -48,14 +55,15 @@ struct Gatherer {
         constexpr u32 taps[] = TAPS, dilations[] = DILATIONS, strides[] = STRIDES;
         constexpr int TURNS = INTERLEAVED / SHIFTS, FLAT = AXES - (INTERLEAVED > 1);
         const u32 thread = threadIdx.x % LOADERS, chunk = step / TURNS * LINE + thread % LINE;
-        const u32 channel = chunk % CHANNELS;
+        const u32 channel = first_channel + chunk % CHANNELS;
         u32 tap = chunk / CHANNELS, reach[AXES], shift = 0;
         reach[AXES - 1] = step % TURNS * dilations[AXES - 1];
         UNROLL for (int d = FLAT - 1; d > 0; --d) reach[d] = tap % taps[d] * dilations[d], tap /= taps[d];
         if (FLAT > 0) reach[0] = tap * dilations[0];
         EACH(d, AXES) shift = shift * io.extent(d) + reach[d];
         shift = shift * PITCH + channel;
-        const u32 bytes = tap >= (FLAT > 0 ? taps[0] : 1) ? 0 : channel == CHANNELS - 1 ? TAIL_BYTES : 16;
+        const bool past = tap >= (FLAT > 0 ? taps[0] : 1) || (BAND_COLUMNS > 0 && channel >= ALL_CHANNELS);
+        const u32 bytes = past ? 0 : channel == CHANNELS - 1 ? TAIL_BYTES : 16;
         const Chunk* image = (const Chunk*)(io.image + io.image_offset);
         const u32 to = shared_address(tile + swizzled(thread / LINE, thread % LINE));
         EACH(i, ALL_ROWS) {

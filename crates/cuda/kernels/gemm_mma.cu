@@ -21,7 +21,7 @@ struct Loader {
     int column;
 
     DEVICE void move_to(const Io& io, int, int first_row, int first_column) {
-        gatherer.move_to(io, first_row, io.rows);
+        gatherer.move_to(io, first_row, io.rows, first_column);
         column = first_column;
     }
     DEVICE void load(const Io& io, Stage& stage, int step) const {

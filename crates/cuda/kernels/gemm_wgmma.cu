@@ -36,7 +36,7 @@ struct Loader {
 
     static DEVICE bool takes_part() { return elect(); }
     static DEVICE bool leads(u32, int) { return true; }
-    DEVICE void move_to(const TensorMap&, int first_row, int) { row = first_row; }
+    DEVICE void move_to(const TensorMap&, int first_row, int, int) { row = first_row; }
     DEVICE void load(const TensorMap& map, Chunk* tile, int step, Barrier& full) const {
         full.arrive_expecting(TILE_M * LINE * 16);
         tma_load(tile, map, row, step * (LINE * 16 / sizeof(Element)), full);
@@ -131,7 +131,7 @@ struct Block {
         Cursor at;
         u32 issued = 0;
         for (int tile = first_tile; tile < tiles; tile += clusters) {
-            loader.move_to(a, row_of(tile), rows);
+            loader.move_to(a, row_of(tile), rows, column_of(tile));
             ROLLED for (int step = 0; step < steps; ++step, ++issued, at.advance()) {
                 if (issued == 0) await_predecessor();
                 if (issued >= prefetched) {

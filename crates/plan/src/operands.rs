@@ -159,8 +159,10 @@ impl Fitter<'_> {
 
     fn conv(&mut self, like: &Node, conv: &mut Conv) {
         let channels = conv.image.shape[conv.image.shape.len() - 1].clone();
-        let tensor_cores =
-            self.tensor_cores && conv.groups == 1 && self.is_constant(&conv.filter) && channels.as_const().is_some();
+        let tensor_cores = self.tensor_cores
+            && conv.is_dense_enough()
+            && self.is_constant(&conv.filter)
+            && channels.as_const().is_some();
         if tensor_cores && !aligned(&channels) {
             (conv.image, conv.filter) = (zero_padded(&conv.image), zero_padded(&conv.filter));
         }

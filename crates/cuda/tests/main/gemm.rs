@@ -108,6 +108,12 @@ fn products_in_tf32() {
     let x = biased(&mut graph, x, |_, _, x| x);
     let y = convolve(&mut graph, x, 20, &[(3, 1, 1, 1.into()), (3, 2, 1, 1.into())], false);
     graph.output("y", y);
+    check(setup.clone(), &graph, 1, &images(&graph));
+    let mut graph = Graph::default();
+    let x = image(&mut graph, DType::F32, 40);
+    let x = biased(&mut graph, x, |_, _, x| x);
+    let y = convolve_groups(&mut graph, x, (80, 10), &[(3, 1, 1, 1.into()), (3, 1, 1, 1.into())], false);
+    graph.output("y", y);
     check(setup, &graph, 1, &images(&graph));
 }
 
@@ -146,6 +152,28 @@ fn a_first_layer_a_slice_and_a_channels_first_output() {
 fn a_transposed_convolution() {
     let graph = layer(8, 8, &[(4, 2, 1, 1.into()), (2, 3, 2, 0.into())], true);
     check(Setup::fp16(), &graph, 1, &images(&graph));
+}
+
+#[test]
+fn groups_are_joined_in_bands() {
+    let (same, strided, point) = (|| (3, 1, 1, 1.into()), || (3, 2, 1, 1.into()), || (1, 1, 1, 0.into()));
+    // Whole bands, a short last band, one band for all, and a band for each group.
+    for (channels, groups, columns, windows, transposed) in [
+        (64, 16, 64, [same(), same()], false),
+        (48, 3, 48, [strided(), same()], false),
+        (72, 6, 144, [point(), point()], false),
+        (24, 4, 20, [same(), strided()], false),
+        (16, 2, 128, [strided(), strided()], true),
+    ] {
+        let mut graph = Graph::default();
+        let x = image(&mut graph, DType::F16, channels);
+        let y = convolve_groups(&mut graph, x, (columns, groups), &windows, transposed);
+        graph.output("y", y);
+        check(Setup::fp16(), &graph, 1, &images(&graph));
+        if channels == 64 {
+            check_tiles(&graph, "64x32/2h 128x32d 64x32sh", &images(&graph));
+        }
+    }
 }
 
 #[test]

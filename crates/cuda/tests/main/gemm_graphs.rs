@@ -66,9 +66,19 @@ pub type Window = (i64, i64, i64, Dim);
 
 /// A channels-last convolution with a bias and SiLU.
 pub fn convolve(g: &mut Graph, x: ValueId, columns: usize, windows: &[Window], transposed: bool) -> ValueId {
+    convolve_groups(g, x, (columns, 1), windows, transposed)
+}
+
+pub fn convolve_groups(
+    g: &mut Graph,
+    x: ValueId,
+    (columns, groups): (usize, i64),
+    windows: &[Window],
+    transposed: bool,
+) -> ValueId {
     let (dtype, image) = (g[x].dtype, g.operand(x));
     let (last, mut shape) = (windows.len() + 1, image.shape.clone());
-    let mut filter = vec![columns, shape[last].max_value() as usize];
+    let mut filter = vec![columns, (shape[last].max_value() / groups) as usize];
     for (size, (taps, stride, dilation, pad)) in shape[1..].iter_mut().zip(windows) {
         let overhang = (taps - 1) * dilation + 1 - 2 * pad.max_value();
         let moved = pad * 2 - 2 * pad.max_value();
@@ -87,7 +97,7 @@ pub fn convolve(g: &mut Graph, x: ValueId, columns: usize, windows: &[Window], t
         strides: windows.iter().map(|window| window.1).collect(),
         dilations: windows.iter().map(|window| window.2).collect(),
         pads: windows.iter().map(|window| window.3.clone()).collect(),
-        groups: 1,
+        groups,
         transposed,
     };
     let y = g.compute(dtype, shape, Op::Conv(Box::new(conv)));

@@ -24,6 +24,8 @@ pub fn emit(io: &mut Emitter, product: &Product, shifts: i64, reused: bool) {
     io.define("STRETCHED", product.transposed);
     io.define("REUSED", reused);
     io.define("CHANNELS", product.weights.chunks());
+    io.define("BAND_COLUMNS", product.weights.band.map_or(0, |band| band.columns()));
+    io.define("ALL_CHANNELS", product.channels / product.per_chunk());
     io.define("PITCH", product.pitch / product.per_chunk());
     io.define("TAIL_BYTES", (product.channels * product.dtype.size() as i64 - 1) % CHUNK_BYTES + 1);
     io.define("INTERLEAVED", product.weights.interleaved());

@@ -15,7 +15,7 @@ const TILES: [[i64; 4]; 6] =
 
 pub fn packed(step: Step, product: &Product) -> Option<Launch> {
     let (mut io, epilogue) = (Emitter::new(step), Epilogue::new(step, 0));
-    let tile = choose(step, &epilogue)?;
+    let tile = choose(step, &epilogue, |columns| product.weights.suit(columns))?;
     image::emit_weights(&mut io, product, tile[1]);
     image::emit(&mut io, product, 1, false);
     io.size("depth", &(product.weights.steps() * LINE_BYTES / product.dtype.size() as i64).into());
@@ -35,7 +35,7 @@ pub fn batched(step: Step) -> Option<Launch> {
         return None;
     }
     let (mut io, epilogue) = (Emitter::new(step), Epilogue::new(step, batch_axes));
-    let tile = choose(step, &epilogue)?;
+    let tile = choose(step, &epilogue, |_| true)?;
     let (batch, index) = (Points::flat(&node.shape[..batch_axes]), Dim::axes(&node.shape[..batch_axes]));
     for (name, View { value, offset, strides }, line_axis) in [("a", &views[0], 0), ("b", &views[1], 1)] {
         let start = offset + index.iter().zip(strides).map(|(at, stride)| at * stride).sum::<Dim>();
@@ -64,13 +64,13 @@ fn count(sizes: &[i64], [m, n, ..]: [i64; 4]) -> i64 {
 }
 
 /// The tile that leaves the busiest multiprocessor the least to multiply and to load.
-fn choose(step: Step, epilogue: &Epilogue) -> Option<[i64; 4]> {
+fn choose(step: Step, epilogue: &Epilogue, suit: impl Fn(i64) -> bool) -> Option<[i64; 4]> {
     let sizes: Vec<i64> = epilogue.points.shape.iter().map(|size| step.typical(size)).collect();
     let cost = |&tile: &[i64; 4]| {
         let turns = (count(&sizes, tile) - 1) / i64::from(step.target.multiprocessors) + 1;
         turns.saturating_mul(tile[0] * tile[1] + 64 * (tile[0] + tile[1]))
     };
-    TILES.into_iter().filter(|&tile| stages(step, tile) >= 2).min_by_key(cost)
+    TILES.into_iter().filter(|&tile| suit(tile[1]) && stages(step, tile) >= 2).min_by_key(cost)
 }
 
 fn finish(step: Step, mut io: Emitter, epilogue: &Epilogue, tile: [i64; 4]) -> Launch {

@@ -51,7 +51,7 @@ impl Product {
     pub fn of(step: Step) -> Option<Self> {
         let product = match &step.node().op {
             Op::MatMul { a, b } => Self::of_matrices(step, a, b)?,
-            Op::Conv(conv) if conv.groups == 1 && !conv.strides.is_empty() => Self::of_conv(step, conv)?,
+            Op::Conv(conv) if conv.is_dense_enough() && !conv.strides.is_empty() => Self::of_conv(step, conv)?,
             _ => return None,
         };
         let per_chunk = product.per_chunk();
@@ -104,7 +104,10 @@ impl Product {
         let depth_axes: Vec<(i64, i64)> = depth_axes.collect::<Option<_>>()?;
         let mut weights = Weights::new(step, dtype, &filter, (&conv.filter.shape[0], &filter.strides[0]), &depth_axes)?;
 
-        let channels = depth_axes[last - 1].0;
+        let channels = depth_axes[last - 1].0 * conv.groups;
+        if conv.groups > 1 {
+            weights.join_groups(conv.groups);
+        }
         let innermost = (0..last).rfind(|&axis| !conv.image.shape[axis].is(1));
         let pitch = innermost.map_or(Some((channels + 7) / 8 * 8), |axis| view.strides[axis].as_const())?;
         let dense = Dim::strides(&conv.image.shape[..last]).into_iter().map(|pixels| pixels * pitch).chain([1.into()]);
@@ -145,6 +148,7 @@ impl Product {
     pub fn is_matrix(&self) -> bool {
         let pointwise = |axis: &Axis| axis.taps == 1 && axis.stride == 1 && axis.pad.is(0) && axis.input == axis.output;
         self.axes.iter().all(pointwise)
+            && self.weights.band.is_none()
             && self.offset.as_const().is_some_and(|at| at >= 0)
             && self.pitch >= self.channels
     }

@@ -43,6 +43,7 @@ impl Tile {
             }
         }
         let least = |tile: &Self| if tile.shifts > 1 { 2 } else { 3 };
+        all.retain(|tile| weights.suit(tile.n));
         all.retain(|tile| tile.spare_registers(gathered) >= 0 && tile.stages(target, weights.steps()).0 >= least(tile));
         all
     }

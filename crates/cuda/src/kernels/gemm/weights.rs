@@ -1,6 +1,7 @@
 //! Packs constant weights into the lines of `tiles.cuh`. The layout is the same for every tile and instruction set,
 //! so all size classes share one copy.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
@@ -24,6 +25,28 @@ pub struct Weights {
     depth_axes: Vec<(i64, i64)>,
     /// The last tap axis, if its taps take turns step by step: see `gemm_image.cuh`. Otherwise an axis of one.
     turns: (i64, i64),
+    pub band: Option<Band>,
+}
+
+/// Neighbouring groups of a grouped convolution, taken as one dense product whose other weights are zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Band {
+    groups: i64,
+    /// Of one group.
+    group_columns: i64,
+    group_channels: i64,
+}
+
+impl Band {
+    pub fn columns(self) -> i64 {
+        self.groups * self.group_columns
+    }
+
+    /// Those of its band's channels that a column has weights for.
+    fn channels_of(self, column: i64) -> Range<i64> {
+        let first = column / self.group_columns % self.groups * self.group_channels;
+        first..first + self.group_channels
+    }
 }
 
 impl Weights {
@@ -48,7 +71,23 @@ impl Weights {
             column_stride,
             depth_axes,
             turns: (1, 0),
+            band: None,
         })
+    }
+
+    /// Divides the columns among groups, and joins the fewest of those that fill whole tiles and chunks.
+    pub fn join_groups(&mut self, groups: i64) {
+        let channels = &mut self.depth_axes.last_mut().expect("there are channels").0;
+        let (group_columns, group_channels) = (self.columns / groups, *channels);
+        let whole = |count: &i64| count * group_columns % GROUP == 0 && count * group_channels % 8 == 0;
+        let groups = (1..groups).find(whole).unwrap_or(groups);
+        self.band = Some(Band { groups, group_columns, group_channels });
+        *channels *= groups;
+    }
+
+    /// Whether tiles of this many columns each lie within one band.
+    pub fn suit(&self, tile_columns: i64) -> bool {
+        self.band.is_none_or(|band| band.columns() == self.columns || band.columns() % tile_columns == 0)
     }
 
     /// Interleaves the taps of the last axis, unless that adds too much padding.
@@ -84,8 +123,9 @@ impl Weights {
     }
 
     pub fn packed(&self) -> Packed {
-        let Self { value, dtype, offset, columns, column_stride, depth_axes, turns, .. } = self;
-        let key = format!("lines {} {dtype} {offset} {columns} {column_stride} {depth_axes:?} {turns:?}", value.0);
+        let Self { value, dtype, offset, columns, column_stride, depth_axes, turns, band, .. } = self;
+        let key =
+            format!("lines {} {dtype} {offset} {columns} {column_stride} {depth_axes:?} {turns:?} {band:?}", value.0);
         let weights = self.clone();
         Packed { key, pack: Arc::new(move || weights.pack()) }
     }
@@ -101,20 +141,21 @@ impl Weights {
         }
     }
 
-    /// Where each position along the padded depth lies in the tensor, for column 0.
-    fn depth_offsets(&self) -> Vec<Option<i64>> {
+    /// Where each position along the padded depth lies in the tensor, for column 0, and its channel.
+    fn depth_offsets(&self) -> Vec<Option<(i64, i64)>> {
         let per_tap = self.chunks() * CHUNK_BYTES / self.dtype.size() as i64;
         let (per_line, (turns, turn_stride)) = (LINE_BYTES / self.dtype.size() as i64, self.turns);
         let offset = |position: i64| {
             let step = position / per_line;
             let mut offset = self.offset + step % turns * turn_stride;
             let mut rest = step / turns * per_line + position % per_line;
+            let channel = rest % per_tap;
             for (axis, &(extent, stride)) in self.depth_axes.iter().rev().enumerate() {
                 let padded = if axis == 0 { per_tap } else { extent };
                 offset += Some(rest % padded).filter(|&at| at < extent)? * stride;
                 rest /= padded;
             }
-            (rest == 0).then_some(offset)
+            (rest == 0).then_some((offset, channel))
         };
         (0..self.steps() * per_line).map(offset).collect()
     }
@@ -123,6 +164,7 @@ impl Weights {
     fn pack_with<From: bytemuck::Pod, To: bytemuck::Pod>(&self, convert: impl Fn(&[From], &mut [To])) -> Vec<u8> {
         let (per_line, per_chunk) = (LINE_BYTES as usize / size_of::<To>(), CHUNK_BYTES as usize / size_of::<To>());
         let (source, size) = (&self.tensor.bytes()[..], size_of::<From>());
+        let channel_stride = self.depth_axes.last().map_or(0, |axis| axis.1);
         let mut gathered = vec![From::zeroed(); GROUP as usize * per_line];
         let mut converted = vec![To::zeroed(); gathered.len()];
         let mut packed = Vec::with_capacity(self.bytes() as usize);
@@ -132,9 +174,11 @@ impl Weights {
                 for column in first..self.columns.min(first + GROUP) {
                     let line = line_of((column - first) as usize);
                     let (to, swizzle) = (&mut gathered[line * per_line..][..per_line], line % 8 * per_chunk);
+                    let own = self.band.map_or(0..i64::MAX, |band| band.channels_of(column));
+                    let start = column * self.column_stride - own.start * channel_stride;
                     for (position, offset) in offsets.iter().enumerate() {
-                        if let Some(offset) = offset {
-                            let at = (offset + column * self.column_stride) as usize * size;
+                        if let Some((offset, _)) = offset.filter(|(_, channel)| own.contains(channel)) {
+                            let at = (offset + start) as usize * size;
                             to[position ^ swizzle] = bytemuck::pod_read_unaligned(&source[at..at + size]);
                         }
                     }
