@@ -1,4 +1,4 @@
-//! Group and instance norm of channels-last images: few long rows, each in short runs between those of the others.
+//! Group and instance norm of channels-last images: few long rows, which several blocks may share.
 
 use unstall_ir::{DType, Dim, Kind, NormKind, Op};
 use unstall_plan::Place;
@@ -13,6 +13,8 @@ const CLUSTER: i64 = 8;
 /// Up to this many packs a thread, one block beats a cluster, and a cluster beats two launches. On an H100, 6 packs
 /// took 4.9 µs in one block and 5.8 in four; 10 packs in a cluster took 14.8 µs, and 10.8 as two launches.
 const FUSED_PACKS: i64 = 6;
+/// The most elements that one block of `norm.cu` keeps in its registers.
+const LONG_ROW: i64 = 16384;
 
 /// The node as `[images, pixels, channels]`, cut into slabs of channels.
 struct Layout {
@@ -39,22 +41,44 @@ pub fn launches(step: Step) -> Option<Vec<Launch>> {
     Some(vec![line.launch(step, parts, true, false)?, line.launch(step, parts, false, true)?])
 }
 
+/// The points, and the channels of a group, if the node's rows take turns in memory.
+fn interleaved_groups(step: Step, axes: usize, load: &Access) -> Option<(Points, i64)> {
+    let (shape, rank) = (&step.node().shape, step.node().shape.len());
+    let groups = rank.checked_sub(axes + 1)?;
+    let runs = axes > 1 && load.stride(step, rank - 1) == Some(1);
+    let (group, pixels_end) = if runs { (shape[rank - 1].as_const()?, rank - 1) } else { (1, rank) };
+    let channels = shape[groups].as_const()? * group;
+    let channel_axes = [groups].into_iter().chain(pixels_end..rank).collect();
+    let points =
+        Points::merged(shape, [(0..groups).collect(), (groups + 1..pixels_end).collect::<Vec<_>>(), channel_axes]);
+    let suits = channels > 0 && load.stride(step, groups) == Some(group) && points.shape[1].max_value() * group > 64;
+    suits.then_some((points, group))
+}
+
+/// The same for rows that are too few and too long for a block each: a row is an image whose channels are one group.
+fn one_group(step: Step, axes: usize) -> Option<(Points, i64)> {
+    let (shape, rank) = (&step.node().shape, step.node().shape.len());
+    let flat = Points::merged(shape, [0..rank - axes, rank - axes..rank]);
+    let (rows, length) = (&flat.shape[0], &flat.shape[1]);
+    if step.typical(rows) >= step.target.multiprocessors.into() || step.expected(length) <= LONG_ROW {
+        return None;
+    }
+    let last = shape[rank - 1].as_const().filter(|channels| (8..=256).contains(channels));
+    let channels =
+        last.or_else(|| [64, 32, 16, 8, 4, 2, 1].into_iter().find(|&n| shape[rank - 1].is_multiple_of(n)))?;
+    let shape = vec![rows.clone(), length.floor_div(channels), channels.into()];
+    let at = Dim::axes(&shape);
+    let index = flat.index.iter().map(|index| index.substitute(&[at[0].clone(), &at[1] * channels + &at[2]])).collect();
+    Some((Points { shape, index }, channels))
+}
+
 impl Layout {
     /// With slabs of at least `bytes` a pixel, where the channels allow.
     fn new(step: Step, bytes: i64) -> Option<Self> {
-        let (shape, rank) = (&step.node().shape, step.node().shape.len());
         let Op::Norm { kind: NormKind::Standard { .. }, axes, input } = &step.node().op else { return None };
         let load = Access::main_load(step, [&input.expr]).filter(|_| input.expr.dtype() == DType::F32)?;
-        let groups = rank.checked_sub(axes + 1)?;
-        let runs = *axes > 1 && load.stride(step, rank - 1) == Some(1);
-        let (group, pixels_end) = if runs { (shape[rank - 1].as_const()?, rank - 1) } else { (1, rank) };
-        let channels = shape[groups].as_const()? * group;
-        let channel_axes = [groups].into_iter().chain(pixels_end..rank).collect();
-        let points =
-            Points::merged(shape, [(0..groups).collect(), (groups + 1..pixels_end).collect::<Vec<_>>(), channel_axes]);
-        if channels == 0 || load.stride(step, groups) != Some(group) || points.shape[1].max_value() * group <= 64 {
-            return None;
-        }
+        let (points, group) = interleaved_groups(step, *axes, &load).or_else(|| one_group(step, *axes))?;
+        let channels = points.shape[2].as_const()?;
         let width =
             (load.width(&points).min(most_copies(step.node().exprs())) as i64).min(1 << channels.trailing_zeros());
         let unit = group * width / width.min(1 << group.trailing_zeros());

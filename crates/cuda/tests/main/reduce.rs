@@ -120,6 +120,32 @@ fn groups_of_channels_are_normalised_in_one_pass_and_in_two() {
 }
 
 #[test]
+fn blocks_share_a_few_long_rows() {
+    let unscaled = |dtype, multiple: i64, usual, step: i64| {
+        let mut graph = Graph::default();
+        let (n, p) = (graph.dimension("n", 0, 2, 3), graph.dimension("p", 0, usual, 200_000));
+        let x = graph.input("x", dtype, shape![n, p, multiple]);
+        let shape = shape![n, p, multiple / step];
+        let input = Operand::new(shape.clone(), |at| graph.at(x, &shape![at[0], at[1], &at[2] * step]));
+        let y = graph.compute(dtype, shape, Op::Norm { kind: NormKind::Standard { epsilon: 1e-5 }, axes: 2, input });
+        emit(&mut graph, y);
+        graph
+    };
+    for (dtype, graph) in [
+        (DType::F16, group_norm(DType::F16, 1, 40, [900, 200_000])),
+        (DType::F16, group_norm(DType::F16, 1, 320, [20_000, 200_000])),
+        (DType::F16, unscaled(DType::F16, 24, 100_000, 1)),
+        (DType::F16, unscaled(DType::F16, 1200, 1000, 3)),
+        (DType::F32, unscaled(DType::F32, 1, 20_000, 1)),
+    ] {
+        let setup = setup(dtype);
+        let listing = setup.listing(&setup.plan(&graph), &unstall_cuda::launch::Target::usual(90).unwrap());
+        assert!(listing.to_string().contains("group_norm"), "{listing}");
+        setup.check(&graph, &calls(&graph, ["n", "p"], &[[0, 4], [1, 0], [1, 2], [3, 63], [1, 1100]]));
+    }
+}
+
+#[test]
 fn a_norm_of_gathered_rows_reads_them_in_packs() {
     let mut graph = Graph::default();
     let n = graph.dimension("n", 0, 64, 64);
