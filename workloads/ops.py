@@ -22,6 +22,7 @@ def peer(function: str, n: int) -> Callable[[], object]:
     mask, data = torch.rand(n) < 0.5, torch.rand(n)
     rows, row_mask = data.view(-1, WIDTH), mask[: n // WIDTH]
     repeats = torch.randint(n // 2, (n,), dtype=torch.int32)
+    wide = torch.randint(-(2**63), 2**63 - 1, (n,))
     corner = 1000 * torch.rand(n, 2)
     boxes = torch.cat([corner, corner + 20 + 80 * torch.rand(n, 2)], 1)
     return {
@@ -29,6 +30,8 @@ def peer(function: str, n: int) -> Callable[[], object]:
         "masked_select": lambda: torch.masked_select(data, mask),
         "index": lambda: rows[row_mask],
         "unique": lambda: torch.unique(repeats),
+        "unique_f32": lambda: torch.unique(data),
+        "unique_i64": lambda: torch.unique(wide),
         "nms": lambda: torchvision.ops.nms(boxes, data, 0.5),
     }[function]
 

@@ -40,6 +40,9 @@ fn main() -> Result<()> {
         time("masked_select", len, |padding| ops.masked_select(&data, &[len], &mask, &[len], padding))?;
         time("index", len, |padding| ops.index(&data, &[rows, WIDTH], &mask, &[rows], padding))?;
         time("unique", len, |padding| ops.unique(&repeats, len, padding))?;
+        let wide = draw(&ops, len, || rng.i64(..))?;
+        time("unique_f32", len, |padding| ops.unique(&data, len, padding))?;
+        time("unique_i64", len, |padding| ops.unique(&wide, len, padding))?;
     }
     for len in BOXES {
         let corners = |_| {
