@@ -17,8 +17,6 @@ FIRST_CALL = {"resnet50": (1.05, 1.5), "unet": (1.05, 1.5), "detector": (1.5, 1.
 # Seconds with a cold and with a warm kernel cache.
 LOAD = {"bert": (30, 3), "unet": (60, 5)}
 ARENA_BYTES = {"unet": 4e9, "maskrcnn": 4e9}
-# Stand-alone functions that lose to PyTorch, as docs/performance.md says. Their times are shown with no verdict.
-KNOWN_SLOWER = {("unique_f32", "16,000,000"), ("unique_i64", "16,000,000")}
 
 
 def unet_shapes(batch: int, height: int, width: int) -> str:
@@ -126,8 +124,7 @@ def functions(session: Session, _names: list[str]) -> None:
         status, output, errors = session.run([sys.executable, "workloads/ops.py", session.packed / "time_ops"])
         rows = re.findall(r"^\| (\w+) \| ([\d,]+) \| [\d,]+ \| ([\d.]+) \| ([\d.]+) \|", output, re.MULTILINE)
         for function, size, ours, theirs in rows:
-            passed = None if (function, size) in KNOWN_SLOWER else float(ours) <= float(theirs)
-            session.report("functions", function, passed, f"{size}: {ours} us, PyTorch {theirs}")
+            session.report("functions", function, float(ours) <= float(theirs), f"{size}: {ours} us, PyTorch {theirs}")
         if status or not rows:
             raise Failure(last_line(errors))
 
