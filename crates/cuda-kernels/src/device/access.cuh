@@ -67,6 +67,11 @@ template <class T, int W> struct Raw {
         else if constexpr (SIZE == 8) return T(u64(words[2 * i + 1]) << 32 | word);
         else return T(word >> i * SIZE % 4 * 8);
     }
+
+    // Has the words computed here, and not under the condition of a later use.
+    DEVICE void keep() {
+        EACH(i, WORDS) asm volatile("" : "+r"(words[i]));
+    }
 };
 
 template <class T, int W> DEVICE Raw<T, W> narrow(const Pack<Computed<T>, W>& x) {
@@ -142,18 +147,25 @@ DEVICE Raw<T, W> load(const T* at, u32 lanes = ALL_LANES) {
     return raw;
 }
 
-template <int W, bool ALIGNED = true, class T>
-DEVICE void save(T* at, const Pack<Computed<T>, W>& values, u32 lanes = ALL_LANES) {
+// Writes element `i`.
+template <class T, int W> DEVICE void put_raw(T* at, const Raw<T, W>& raw, int i) {
     constexpr int SIZE = sizeof(T);
-    const Raw<T, W> raw = narrow<T, W>(values);
+    const u32 one[2] = {raw.words[i * SIZE / 4] >> i * SIZE % 4 * 8, raw.words[((i + 1) * SIZE - 1) / 4]};
+    write_words<SIZE>(at, one);
+}
+
+template <int W, bool ALIGNED = true, class T> DEVICE void save_raw(T* at, const Raw<T, W>& raw, u32 lanes) {
+    constexpr int SIZE = sizeof(T);
     if (is_whole<W, ALIGNED>(at, lanes)) {
         write_words<SIZE * W>(at, raw.words);
     } else if constexpr (W > 1) {
-        EACH(i, W) {
-            const u32 one[2] = {raw.words[i * SIZE / 4] >> i * SIZE % 4 * 8, raw.words[((i + 1) * SIZE - 1) / 4]};
-            if (lanes >> i & 1) write_words<SIZE>(at + i, one);
-        }
+        EACH(i, W) if (lanes >> i & 1) put_raw(at + i, raw, i);
     }
+}
+
+template <int W, bool ALIGNED = true, class T>
+DEVICE void save(T* at, const Pack<Computed<T>, W>& values, u32 lanes = ALL_LANES) {
+    save_raw<W, ALIGNED>(at, narrow<T, W>(values), lanes);
 }
 
 template <class T> DEVICE Computed<T> get(const T* at) { return load<1>(at)[0]; }

@@ -66,3 +66,30 @@ template <class T, bool NEAREST> DEVICE auto saturated(f32 x) {
         return T(code);
     }
 }
+
+// The same for a pack, as it is stored. One instruction makes two codes.
+template <class T, bool NEAREST, int W> DEVICE auto saturated_pack(const Pack<f32, W>& x) {
+    static_assert(W % 4 == 0);
+    Raw<decltype(saturated<T, NEAREST>(0.f)), W> raw;
+    EACH(i, W / 4) {
+        u32 word = 0;
+        if constexpr (same<T, f8e4m3fn>) {
+#if __CUDA_ARCH__ >= 890
+            asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3;"
+                "mov.b32 %0, {l, h}; }"
+                : "=r"(word) : "f"(x[4 * i]), "f"(x[4 * i + 1]), "f"(x[4 * i + 2]), "f"(x[4 * i + 3]));
+#else
+            EACH(j, 4) word |= u32(saturated<T, NEAREST>(x[4 * i + j])) << 8 * j;
+#endif
+        } else {
+            const auto whole = [&](int j) { return NEAREST ? __float2int_rn(x[j]) : __float2int_rz(x[j]); };
+            UNROLL for (int j = 4 * i + 2; j >= 4 * i; j -= 2) {
+                const i32 low = whole(j), high = whole(j + 1);
+                if constexpr (same<T, u8>) asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+                else asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+            }
+        }
+        raw.words[i] = word;
+    }
+    return raw;
+}

@@ -74,13 +74,14 @@ template <int COUNT> struct Turns {
 };
 
 // Sums a product over its next `steps` stages, whose instructions `issue(stage, accumulate)` gives. BY_THREADS says
-// that threads fill the stages: unlike TMA, cp.async writes outside wgmma's proxy.
-template <bool BY_THREADS, int LENGTH, int SHARERS, int COUNT, class Sums, class Issue>
+// that threads fill the stages: unlike TMA, cp.async writes outside wgmma's proxy. The first UNROLLED steps each call
+// `meanwhile(step)` while their instructions run.
+template <bool BY_THREADS, int UNROLLED = 0, int LENGTH, int SHARERS, int COUNT, class Sums, class Issue,
+          class Meanwhile = int>
 DEVICE void multiply_stages(Ring<LENGTH, SHARERS>& ring, Cursor<LENGTH>& at, int steps, const Turns<COUNT>& turns,
-                            Sums& sums, Issue issue) {
+                            Sums& sums, Issue issue, Meanwhile meanwhile = 0) {
     u32 previous = 0;
-    turns.take();  // Also keeps a warpgroup from taking the barriers of another's tile for its own.
-    ROLLED for (int step = 0; step < steps; ++step, previous = at.stage, at.advance()) {
+    const auto multiply = [&](int step) {
         ring.await(at);
         if (BY_THREADS) fence_async_proxy();
         wgmma_fence();
@@ -88,7 +89,11 @@ DEVICE void multiply_stages(Ring<LENGTH, SHARERS>& ring, Cursor<LENGTH>& at, int
         wgmma_commit();
         wgmma_wait<1>();  // This step stays in flight; the one before it is done with its stage.
         if (step > 0) ring.release(previous);
-    }
+        previous = at.stage, at.advance();
+    };
+    turns.take();  // Also keeps a warpgroup from taking the barriers of another's tile for its own.
+    if constexpr (UNROLLED > 0) EACH(step, UNROLLED) multiply(step), meanwhile(step);
+    ROLLED for (int step = UNROLLED; step < steps; ++step) multiply(step);
     turns.pass();
     wgmma_wait<0>();
     ring.release(previous);

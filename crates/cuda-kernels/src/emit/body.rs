@@ -72,10 +72,9 @@ impl<'e, 'a> Body<'e, 'a> {
         exprs: &[&Expr],
         write: impl FnOnce(&mut Body),
     ) {
-        let declared: Vec<String> = shape.iter().enumerate().map(|(i, n)| format!("{} at{i}", index_type(n))).collect();
         let named: Vec<String> = (0..shape.len()).map(|i| format!("at{i}")).collect();
         let (declared, named, comma) =
-            (declared.join(", "), named.join(", "), if shape.is_empty() { "" } else { ", " });
+            (declared_indices(shape), named.join(", "), if shape.is_empty() { "" } else { ", " });
 
         let mut early = early_loads(exprs);
         early.retain(
@@ -137,21 +136,50 @@ impl<'e, 'a> Body<'e, 'a> {
 
     /// All values come before the first write, which would hold back the loads after it.
     pub(super) fn store(&mut self, stores: &[Store]) {
-        let packs: Vec<String> = stores.iter().map(|store| self.pack(&store.expr)).collect();
-        for (Store { value, offset, .. }, pack) in stores.iter().zip(packs) {
-            let (width, lanes, pointer) =
-                (self.width, self.masks[ROOT].lanes.clone(), self.emitter.pointer_text(*value));
-            let line = match offset.along(self.rank) {
-                Some((slope, start)) if slope.is(1) || width == 1 => {
-                    let aligned = self.is_aligned(*value, &start, None);
-                    format!("save<{width}, {aligned}>({pointer} + {}, {pack}, {lanes});", self.dim(&start))
-                }
-                _ => {
-                    format!("EACH(l, {width}) if ({lanes} >> l & 1) put({pointer} + {}, {pack}[l]);", self.dim(offset))
-                }
-            };
-            self.line(line);
-        }
+        let raws: Vec<String> = stores.iter().map(|store| self.raw(store)).collect();
+        stores.iter().zip(raws).for_each(|(store, raw)| self.write(store, &raw));
+    }
+
+    /// Returns what the stores would write.
+    pub(super) fn give_raw(&mut self, stores: &[Store]) {
+        let raws: Vec<String> = stores.iter().map(|store| self.raw(store)).collect();
+        self.line(format!("return {{{}}};", raws.join(", ")));
+    }
+
+    /// The method `NAME_write` of `Emitter::held_stores`.
+    pub(super) fn writer(emitter: &mut Emitter<'a>, name: &str, shape: &[Dim], width: usize, stores: &[Store]) {
+        let deciding = HashSet::new();
+        let mut body = Body::new(emitter, shape, width, &deciding);
+        stores.iter().enumerate().for_each(|(i, store)| body.write(store, &format!("results.x{i}")));
+        let (indices, code) = (declared_indices(shape), body.code);
+        emitter.methods +=
+            &format!("    DEVICE void {name}_write({indices}, const {name}_Results& results) const {{\n{code}    }}\n");
+    }
+
+    /// A store's elements as memory will have them.
+    fn raw(&mut self, store: &Store) -> String {
+        let (stored, width) = (self.emitter.dtype_of(store.value), self.width);
+        let is_packed = |own: &Saturation| own.converts && own.dtype == stored && width.is_multiple_of(4);
+        let code = match Saturation::of(&store.expr).filter(is_packed) {
+            Some(saturation) => {
+                let (number, nearest) = self.unsaturated(&saturation, ROOT);
+                format!("saturated_pack<{stored}, {nearest}>({})", self.pack_of(DType::F32, &number.code))
+            }
+            None => format!("narrow<{}, {width}>({})", stored_type(stored), self.pack(&store.expr)),
+        };
+        self.bind("auto", code, false).code
+    }
+
+    fn write(&mut self, Store { value, offset, .. }: &Store, raw: &str) {
+        let (width, lanes, pointer) = (self.width, self.masks[ROOT].lanes.clone(), self.emitter.pointer_text(*value));
+        let line = match offset.along(self.rank) {
+            Some((slope, start)) if slope.is(1) || width == 1 => {
+                let aligned = self.is_aligned(*value, &start, None);
+                format!("save_raw<{width}, {aligned}>({pointer} + {}, {raw}, {lanes});", self.dim(&start))
+            }
+            _ => format!("EACH(l, {width}) if ({lanes} >> l & 1) put_raw({pointer} + {}, {raw}, l);", self.dim(offset)),
+        };
+        self.line(line);
     }
 
     fn line(&mut self, line: String) {
@@ -174,8 +202,13 @@ impl<'e, 'a> Body<'e, 'a> {
     }
 
     fn pack(&mut self, expr: &Expr) -> String {
-        let (value, name, width) = (self.value(expr, ROOT).code, self.fresh(), self.width);
-        self.line(format!("Pack<{}, {width}> {name}; EACH(l, {width}) {name}[l] = {value};", expr.dtype()));
+        let value = self.value(expr, ROOT).code;
+        self.pack_of(expr.dtype(), &value)
+    }
+
+    fn pack_of(&mut self, dtype: DType, value: &str) -> String {
+        let (name, width) = (self.fresh(), self.width);
+        self.line(format!("Pack<{dtype}, {width}> {name}; EACH(l, {width}) {name}[l] = {value};"));
         name
     }
 
@@ -266,26 +299,33 @@ impl<'e, 'a> Body<'e, 'a> {
 
     /// With the functions of `codes.cuh`.
     fn saturated(&mut self, saturation: &Saturation, mask: usize) -> Option<Text> {
-        let Saturation { dtype, number, converts } = *saturation;
-        let (number, varies) = match saturation.rounded() {
-            Some(Rounded { ratio, zero: None, .. }) if converts => {
-                let ratio = self.value(ratio, mask);
-                return Some(self.bind(dtype, format!("saturated<{dtype}, true>({})", ratio.code), ratio.varies));
-            }
-            Some(Rounded { ratio, zero, .. }) => {
-                let [x, zero] = [ratio, zero.unwrap_or(&ratio.like(0.0))].map(|part| self.value(part, mask));
-                (format!("rounded_plus({}, {})", x.code, zero.code), x.varies || zero.varies)
-            }
-            None if converts => {
-                let Text { code, varies } = self.value(number, mask);
-                (code, varies)
-            }
-            None => return None,
-        };
+        let Saturation { dtype, converts, .. } = *saturation;
+        if !converts && saturation.rounded().is_none() {
+            return None;
+        }
+        let (Text { code, varies }, nearest) = self.unsaturated(saturation, mask);
         Some(match converts {
-            true => self.bind(dtype.computed(), format!("saturated<{dtype}, false>({number})"), varies),
-            false => self.bind(DType::F32, format!("clamped<{dtype}>({number})"), varies),
+            true => self.bind(dtype.computed(), format!("saturated<{dtype}, {nearest}>({code})"), varies),
+            false => self.bind(DType::F32, format!("clamped<{dtype}>({code})"), varies),
         })
+    }
+
+    /// What is clamped, and whether the conversion still has to round it to the nearest integer.
+    fn unsaturated(&mut self, saturation: &Saturation, mask: usize) -> (Text, bool) {
+        match saturation.rounded() {
+            Some(Rounded { ratio, zero: None, .. }) if saturation.converts => (self.value(ratio, mask), true),
+            Some(Rounded { whole, ratio, zero }) => {
+                let [x, zero] = [ratio, zero.unwrap_or(&ratio.like(0.0))].map(|part| self.value(part, mask));
+                // A zero point that is added before the rounding may move a tie.
+                let early = saturation.converts && !self.emitter.exact && !self.deciding.contains(whole);
+                let code = match early {
+                    true => format!("{} + {}", x.code, zero.code),
+                    false => format!("rounded_plus({}, {})", x.code, zero.code),
+                };
+                (Text { code, varies: x.varies || zero.varies }, early)
+            }
+            None => (self.value(saturation.number, mask), false),
+        }
     }
 
     /// SiLU as one function, and division by a constant as a product.
@@ -419,6 +459,10 @@ impl<'a> Scope<'a> for Body<'_, 'a> {
     fn atom(&mut self, atom: &Atom) -> String {
         self.dim(&atom.clone().into())
     }
+}
+
+fn declared_indices(shape: &[Dim]) -> String {
+    shape.iter().enumerate().map(|(i, n)| format!("{} at{i}", index_type(n))).collect::<Vec<_>>().join(", ")
 }
 
 fn is_weight(emitter: &Emitter, value: ValueId) -> bool {

@@ -60,6 +60,16 @@ pub fn may_approximate(plan: &Plan, stores: &[Store]) -> bool {
     stores.iter().all(|store| plan.graph[store.value].dtype.is_narrow() && allowed(store.value) || is_code(store))
 }
 
+fn in_lanes(stores: &[Store], points: &Points, width: usize) -> Vec<Store> {
+    let mut in_lanes = |dim: &Dim| points.in_lanes(dim, width);
+    let store = |store: &Store| Store {
+        value: store.value,
+        offset: in_lanes(&store.offset),
+        expr: store.expr.rewrite(&mut in_lanes, &mut |part| part),
+    };
+    stores.iter().map(store).collect()
+}
+
 pub struct Emitter<'a> {
     step: Step<'a>,
     /// Whether approximate maths will do: by default, as `may_approximate` says.
@@ -215,16 +225,23 @@ impl<'a> Emitter<'a> {
 
     /// `io.NAME(indices..[, result])` runs the stores, with the rules and the three parts of `operand`.
     pub fn stores(&mut self, name: &str, stores: &[Store], points: &Points, width: usize) {
-        let mut in_lanes = |dim: &Dim| points.in_lanes(dim, width);
-        let stores: Vec<Store> = (stores.iter())
-            .map(|store| Store {
-                value: store.value,
-                offset: in_lanes(&store.offset),
-                expr: store.expr.rewrite(&mut in_lanes, &mut |part| part),
-            })
-            .collect();
+        let stores = in_lanes(stores, points, width);
         let exprs: Vec<&Expr> = stores.iter().map(|store| &store.expr).collect();
         Body::function(self, name, "void", &points.shape, width, &exprs, |body| body.store(&stores));
+    }
+
+    /// As `stores`, but `io.NAME` writes nothing. It gives an `Io::NAME_Results` for `io.NAME_write(indices.., results)`.
+    pub fn held_stores(&mut self, name: &str, stores: &[Store], points: &Points, width: usize) {
+        let (stores, results) = (in_lanes(stores, points, width), format!("{name}_Results"));
+        let (mut fields, mut kept) = (String::new(), String::new());
+        for (i, store) in stores.iter().enumerate() {
+            fields += &format!(" Raw<{}, {width}> x{i};", stored_type(self.dtype_of(store.value)));
+            kept += &format!(" x{i}.keep();");
+        }
+        self.methods += &format!("    struct {results} {{{fields} DEVICE void keep() {{{kept} }} }};\n");
+        let exprs: Vec<&Expr> = stores.iter().map(|store| &store.expr).collect();
+        Body::function(self, name, &results, &points.shape, width, &exprs, |body| body.give_raw(&stores));
+        Body::writer(self, name, &points.shape, width, &stores);
     }
 
     /// `io.NAME(value)` fails the call.

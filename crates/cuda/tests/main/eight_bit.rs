@@ -136,7 +136,7 @@ fn products_of_eight_bit_floats() {
 #[test]
 fn every_kind_of_tile() {
     let graph = product(DType::U8, 100);
-    if let Some(mut rig) = wgmma_rig::<Gemm>(&setup().plan(&graph), "64x32/3h 128x96ap 128x64d") {
+    if let Some(mut rig) = wgmma_rig::<Gemm>(&setup().plan(&graph), "64x32/3h 128x96ap 128x96w 128x64d") {
         rig.check(&graph, &calls(&graph, ["rows"], &[[140], [1]]), 0.0);
     }
     let graph = convolution(DType::I8, [64, 72, 1, 1]);

@@ -96,9 +96,18 @@ fn every_kind_of_tile_on_a_product() {
 #[test]
 fn large_tiles_take_turns_and_share_their_weights() {
     let graph = feed_forward(DType::F16, 40, 520);
-    check_tiles(&graph, "128x160ap 128x64a 128x256p", &rows(&graph));
+    check_tiles(&graph, "128x160ap 128x96a 128x256p 128x256wp1 128x96w", &rows(&graph));
     let graph = layer(24, 72, &[(3, 2, 1, 1.into()), (3, 1, 1, 1.into())], false);
-    check_tiles(&graph, "128x96sap 128x64a", &images(&graph));
+    check_tiles(&graph, "128x96sap 128x96a 128x96sw", &images(&graph));
+}
+
+#[test]
+fn held_results_make_room_for_a_residual() {
+    let graph = feed_forward(DType::F16, 232, 264);
+    let plan = Setup::fp16().plan(&graph);
+    if let Some(mut rig) = wgmma_rig::<Gemm>(&plan, "128x256wp2 128x128w1 128x192a") {
+        rig.check(&graph, &calls(&graph, ["rows"], &[[260], [1]]), Setup::fp16().tolerance);
+    }
 }
 
 #[test]
@@ -216,6 +225,6 @@ fn a_gate_and_its_partner_are_one_product() {
     for halves in [false, true] {
         let graph = gated(halves);
         check(Setup::fp16(), &graph, 1, &rows(&graph));
-        check_tiles(&graph, "64x32/2h 128x160a", &rows(&graph));
+        check_tiles(&graph, "64x32/2h 128x160a 128x224w", &rows(&graph));
     }
 }

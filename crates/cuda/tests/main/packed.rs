@@ -131,7 +131,7 @@ fn paired_columns() {
 #[test]
 fn every_kind_of_tile() {
     let (setup, graph) = (Setup::fp16(), products(DType::F16, 100, &[SHIFTED]));
-    if let Some(mut rig) = wgmma_rig::<Gemm>(&setup.plan(&graph), "128x96ap 64x32/3h 128x64p 64x96d 128x64/2") {
+    if let Some(mut rig) = wgmma_rig::<Gemm>(&setup.plan(&graph), "128x96ap 64x32/3h 128x64p 128x64w 64x96d 128x64/2") {
         rig.check(&graph, &calls(&graph, ["rows"], &[[140], [0], [1]]), setup.tolerance);
     }
 }

@@ -23,7 +23,7 @@ use crate::product::Layer;
 use crate::reduce::group_norm;
 
 /// Random bytes, of which only the bits of `mask` in each element are kept.
-fn noise(dtype: DType, shape: &[usize], mask: u64) -> Tensor {
+pub fn noise(dtype: DType, shape: &[usize], mask: u64) -> Tensor {
     let mut bytes = vec![0u8; (shape.iter().product::<usize>() * dtype.size()).next_multiple_of(8)];
     let mask = (0..8).step_by(dtype.size()).fold(0, |all, byte| all | mask << (8 * byte));
     let mut random = fastrand::Rng::with_seed(1);
@@ -156,7 +156,7 @@ fn decoder(dtype: DType, rows: i64, layers: usize, matrix: Matrix) -> Graph {
 }
 
 /// Weights that take no time to make. Equal ones would be kept once.
-fn blank(dtype: DType) -> impl Fn(&mut Graph, usize, usize) -> Operand {
+pub fn blank(dtype: DType) -> impl Fn(&mut Graph, usize, usize) -> Operand {
     move |g, depth, columns| {
         let mut bytes = vec![0; columns * depth * dtype.size()];
         bytes[0] = g.values.len() as u8;
@@ -167,7 +167,7 @@ fn blank(dtype: DType) -> impl Fn(&mut Graph, usize, usize) -> Operand {
 
 /// Loads a listing with small numbers in place of its packed weights, which a debug build is slow to pack. Without a GPU
 /// it is compiled and printed.
-fn rig_for_timing(mut listing: Listing) -> Option<Rig> {
+pub fn rig_for_timing(mut listing: Listing) -> Option<Rig> {
     for weight in &mut listing.weights {
         if let Weight::Packed(Packed { bytes, pack, .. }) = weight {
             let (bytes, piece) = (*bytes as usize, noise(DType::F16, &[4099], 0x93ff));
@@ -182,7 +182,7 @@ fn rig_for_timing(mut listing: Listing) -> Option<Rig> {
     Some(Rig::new(device, listing))
 }
 
-fn card() -> Target {
+pub fn card() -> Target {
     gpu().map_or(Target::usual(90).unwrap(), |device| device.target())
 }
 

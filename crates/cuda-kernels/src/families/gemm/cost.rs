@@ -96,6 +96,19 @@ impl<'a> Estimate<'a> {
                     - fitted("gemm_double_overlap", 0.674) * (turns - 1.0) * multiply.min(finish)
             }
         };
+        if tile.held {
+            // Only the arithmetic keeps the tensor cores waiting, until the last tile.
+            let sums = m * n.min(self.columns as f64);
+            let arithmetic = sums * fitted("gemm_held_instruction", 0.005) * self.epilogue.instructions;
+            let memory = sums * bytes * busy * fitted("gemm_held_byte", 0.03);
+            let turn = together([multiply + arithmetic, memory]);
+            return start
+                + fitted("gemm_held_start", 100.0)
+                + multiply
+                + finish
+                + (turns - 1.0) * turn
+                + (tile.lead - 1).abs() as f64;
+        }
         if !tile.alternate {
             return start + turns * (multiply + finish);
         }

@@ -26,6 +26,14 @@ constants! {
     }
 }
 
+constants! {
+    struct Overlap {
+        runs_ahead: i64,
+        /// The runs whose loads fit in the registers that a hundred finished ones leave.
+        freed_percent: i64,
+    }
+}
+
 pub struct Epilogue {
     stores: Vec<Store>,
     /// As in `Gate`.
@@ -39,6 +47,12 @@ pub struct Epilogue {
     same_weights: bool,
     /// Registers for the loads of one run.
     registers: i64,
+    /// Registers for its results.
+    pub result_registers: i64,
+    /// The most chunks that its weights take, if they are the same in every row.
+    pub weight_chunks: i64,
+    /// Whether it checks an index, and so must not see sums that do not exist.
+    pub checks: bool,
     /// Whether a caller's buffer is touched, whose alignment each access has to check.
     unaligned: bool,
     /// For one sum: the bytes loaded and stored, and roughly the instructions.
@@ -57,6 +71,9 @@ impl Epilogue {
 
         let mut bytes: usize = node.stores.iter().map(|store| graph[store.value].dtype.size()).sum();
         let (mut same_weights, mut weight_words, mut words, mut instructions) = (true, 0, 0, 1);
+        let checks =
+            parts.iter().any(|part| matches!(part.kind(), Kind::Index { .. } | Kind::Load { indirect: Some(_), .. }));
+        let mut weight_bytes = 0;
         for part in parts {
             match part.kind() {
                 Kind::Load { value, .. } if Some(*value) == other => {}
@@ -67,6 +84,8 @@ impl Epilogue {
                     if step.plan.places[value.index()] == Place::Weight && indirect.is_none() && !guarded {
                         same_weights &= !by_row;
                         weight_words += run_words;
+                        // Elements that are not neighbours take a word each.
+                        weight_bytes += size.max(4) * if axes >> last == 0 { 1 } else { RUN / sums };
                     } else {
                         words += run_words;
                     }
@@ -90,6 +109,13 @@ impl Epilogue {
             guarded,
             same_weights,
             registers,
+            result_registers: node
+                .stores
+                .iter()
+                .map(|store| (graph[store.value].dtype.size() * RUN / sums / 4) as i64)
+                .sum(),
+            weight_chunks: if same_weights { weight_bytes.div_ceil(16) as i64 } else { 0 },
+            checks,
             unaligned: { touched }
                 .any(|value| matches!(step.plan.places[value.index()], Place::Input(_) | Place::Output(_))),
             bytes: bytes as f64 / sums as f64,
@@ -129,8 +155,29 @@ impl Epilogue {
     }
 
     /// Writes the stores for slabs of `groups` groups, where `spare` registers may hold loads that come early.
-    pub fn emit(&self, io: &mut Emitter, (tile_n, split_k, shifts): (i64, i64, i64), groups: i64, spare: i64) {
+    pub fn emit(&self, io: &mut Emitter, tile: (i64, i64, i64), groups: i64, spare: i64) {
         self.emit_stores(io, "store");
+        self.emit_shape(io, tile, groups, spare);
+    }
+
+    /// The same for `gemm_overlap.cuh`, where a lane has so many `runs`.
+    pub fn emit_overlapped(&self, io: &mut Emitter, tile: (i64, i64, i64), runs: i64, spare: i64, held: bool) {
+        (io.fast, io.second_result) = (self.fast, self.other);
+        io.held_stores("store", &self.stores, &self.points, RUN >> u8::from(self.is_gated()));
+        self.emit_shape(io, tile, 0, 0);
+        let freed = RUN as i64 + self.registers - if held { self.result_registers } else { 0 };
+        io.constants(Overlap {
+            runs_ahead: self.runs_ahead(runs, spare),
+            freed_percent: 100 * freed / self.registers.max(1),
+        });
+    }
+
+    pub fn runs_ahead(&self, runs: i64, spare: i64) -> i64 {
+        let spare = spare - if self.unaligned { ALIGNMENT_REGISTERS } else { 0 };
+        spare.checked_div(self.registers).map_or(runs, |ahead| ahead.clamp(0, runs))
+    }
+
+    fn emit_shape(&self, io: &mut Emitter, (tile_n, split_k, shifts): (i64, i64, i64), groups: i64, spare: i64) {
         io.size("batches", &self.points.shape[0]);
         io.size("rows", &self.points.shape[1]);
         io.size("columns", &self.columns());

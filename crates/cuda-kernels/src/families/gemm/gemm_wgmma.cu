@@ -5,7 +5,8 @@
 // load half of the weights each (PAIRED). A stage is one tile of A and SHIFTS tiles of B: see gemm_image.cuh.
 //
 // A warp multiplies and stores STACK slabs of 16 rows, 64 apart. The CONSUMERS warpgroups divide a tile's rows, or with
-// ALTERNATE take whole tiles in turn, so that one's epilogue hides behind the other's products.
+// ALTERNATE take whole tiles in turn, so that one's epilogue hides behind the other's products. Those, and
+// tiles whose results are HELD, have the epilogue of gemm_overlap.cuh.
 //
 // Tiles are numbered along the rows of a stripe that is STRIPE tiles wide, and then stripe by stripe, so that what the
 // card works on at one time stays in the L2 cache.
@@ -16,6 +17,9 @@
 #include "gemm_epilogue.cuh"
 #include "gemm_mixed.cuh"
 #include "pipeline.cuh"
+#if HELD || ALTERNATE
+#include "gemm_overlap.cuh"
+#endif
 
 constexpr int TILES_ACROSS = ceil_div(Io::columns, TILE_N), SHARERS = PAIRED ? 2 : 1, CLUSTER = SHARERS * SPLIT_K;
 constexpr int TEAMS = ALTERNATE ? CONSUMERS : 1, TEAM_WARPS = 4 * CONSUMERS / TEAMS, STACK = TILE_M / 16 / TEAM_WARPS;
@@ -69,6 +73,9 @@ struct Shared {
 #if SPLIT_K > 1
     uint4 partial[TEAM_WARPS][(RUNS + SPLIT_K - 1) / SPLIT_K][SPLIT_K - 1][2][32];
     Barrier sent[TEAM_WARPS], summed[TEAM_WARPS];
+#endif
+#if HELD || ALTERNATE
+    ColumnWeights<GROUPS> columns[4 * CONSUMERS];
 #endif
     Ring<STAGES, SHARERS> ring;
 #if CODED
@@ -183,7 +190,9 @@ struct Block {
                     if (Loader::leads(issued, warp)) load_weights<SHARERS>(corner.column, step, at.stage);
                 }
                 loader.load(io, a, s.stages[at.stage].a, first_step + step, s.ring.full[at.stage]);
-                if (issued == prefetched - 1 && Loader::leads(issued, warp)) prefetch_upcoming(io);
+                if (step == prefetched - 1 && tile + clusters >= tiles && Loader::leads(issued, warp)) {
+                    prefetch_upcoming(io);
+                }
             }
         }
         s.ring.close(at);
@@ -206,38 +215,60 @@ struct Block {
     // The first of the tile's rows that the warpgroup multiplies.
     DEVICE int group_row() const { return ALTERNATE ? 0 : warp / 4 * 64; }
 
-    DEVICE void compute(int rows, int tiles) const {
+#if HELD || ALTERNATE
+    DEVICE void compute(int, int tiles) const {
+        // The loads have the last quarter of the steps to arrive in.
+        constexpr int PARTS = lesser(ceil_div(3 * STEPS, 4), 16);
+        // With fewer steps than stages, the first warpgroup could come to the barrier twice before the second does.
+        constexpr bool LEADS = LEAD > 0 && STEPS > STAGES;
         const int team = warp / TEAM_WARPS % TEAMS;
         const Turns<TEAMS> turns(team);
+        Pile<STACK, GROUPS> pile(io, s.columns[warp]);
         Cursor<STAGES> at;
         at.skip(team * steps);
-        for (int tile = first_tile + team * clusters, round = 0; tile < tiles; tile += TEAMS * clusters, ++round) {
+        await_predecessor();
+        ROLLED for (int tile = first_tile + team * clusters; tile < tiles; tile += TEAMS * clusters) {
             const Corner corner = corner_of(tile);
-            const int first_row = corner.row + group_row() + warp % 4 * 16;
+            pile.move_to(io, corner.row + group_row() + warp % 4 * 16, corner.column);
+            Sum acc[STACK][GROUPS * 16];
+            if (LEADS && warp >= 4) sync_at<2 * WARPGROUP>(1);
+            multiply<PARTS>(at, turns, acc, [&](int part) {
+                if (LEADS && part == LEAD - 1 && warp < 4) arrive_at<2 * WARPGROUP>(1);
+                pile.meanwhile<PARTS>(io, part);
+            });
+            if (ALTERNATE) at.skip((TEAMS - 1) * steps);
+            pile.finish(io, acc, tile + clusters >= tiles);
+        }
+    }
+#else
+    DEVICE void compute(int rows, int tiles) const {
+        Cursor<STAGES> at;
+        for (int tile = first_tile, round = 0; tile < tiles; tile += clusters, ++round) {
+            const Corner corner = corner_of(tile);
+            const int first_row = corner.row + warp * 16;
             Slab<GROUPS> slab;
             slab.move_to(io, 0, first_row, corner.column, rank);
             if (round == 0) await_predecessor();
             slab.fetch_ahead(io);
 
-            Sum acc[STACK][GROUPS * 16];
-            multiply(at, turns, acc);
-            if (ALTERNATE) at.skip((TEAMS - 1) * steps);
+            Sum acc[1][GROUPS * 16];
+            multiply<0>(at, Turns<1>(0), acc, 0);
             if (first_row >= rows) continue;  // With SPLIT_K, so it is in this block's later tiles.
 #if SPLIT_K > 1
             reduce(warp, round % 2, corner_of(tile + clusters).row + warp * 16 < rows, acc[0]);
 #endif
-            EACH(i, STACK) {
-                if (i > 0) slab.move_down(io, first_row + 64 * i), slab.fetch_ahead(io, i * GROUPS);
 #if GATHERED
-                separate_groups<WARPGROUP>(io, slab, first_row + 64 * i, rows, acc[i]);
+            separate_groups<WARPGROUP>(io, slab, first_row, rows, acc[0]);
 #endif
-                slab.finish(io, acc[i], i * GROUPS);
-            }
+            slab.finish(io, acc[0]);
         }
     }
+#endif
 
-    DEVICE void multiply(Cursor<STAGES>& at, const Turns<TEAMS>& turns, Sum (&acc)[STACK][GROUPS * 16]) const {
-        multiply_stages<GATHERED>(s.ring, at, steps, turns, acc, [&](u32 stage, bool accumulate) {
+    template <int PARTS, class Meanwhile>
+    DEVICE void multiply(Cursor<STAGES>& at, const Turns<TEAMS>& turns, Sum (&acc)[STACK][GROUPS * 16],
+                         Meanwhile meanwhile) const {
+        const auto issue = [&](u32 stage, bool accumulate) {
             const Descriptor a = descriptor(shared_address(s.stages[stage].a + group_row() * LINE));
             const Descriptor b = descriptor(shared_address(s.stages[stage].b));
             // The swizzle follows from the address, so A may start at any line.
@@ -245,7 +276,8 @@ struct Block {
                 const Descriptor a_at = a + (64 * slab + shift * SHIFT_LINES) * LINE + 2 * i;
                 multiply_tiles(acc[slab], a_at, b + shift * TILE_N * LINE + 2 * i, accumulate || shift + i > 0);
             }
-        });
+        };
+        multiply_stages<GATHERED, PARTS>(s.ring, at, steps, turns, acc, issue, meanwhile);
     }
 
 #if SPLIT_K > 1
@@ -295,6 +327,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (threadIdx.x == 64) prefetch(a);
 #endif
     block.start();
-    const bool runs = !GUARDED || io.wait();
+    const bool runs = (!GUARDED || io.wait()) && (SHIFTS == 1 || io.rows > 0);
     block.run(runs ? io.positions : 0, a);
 }

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use super::epilogue::RUN;
 use super::product::Product;
-use super::{GROUP, LINE_BYTES};
+use super::{CHUNK_BYTES, GROUP, LINE_BYTES};
 use crate::Step;
 use crate::device::{BARRIER_BYTES, Roles, shared_room};
 use crate::launch::Target;
@@ -29,7 +30,7 @@ impl Loading {
     }
 }
 
-/// Prints as `128x64/2`, then `s` for shifts, `a` for alternate, `p` for paired, and `h` for half a multiprocessor
+/// Prints as `128x64/2`, then `s` for shifts, `a` for alternate, `w` for writes that are held, `p` for paired, and `h` for half a multiprocessor
 /// or `d` for two blocks on each.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tile {
@@ -45,6 +46,12 @@ pub struct Tile {
     pub blocks: i64,
     /// Whether two warpgroups take whole tiles in turn, and not half of each.
     pub alternate: bool,
+    /// Whether results are written during the next tile: see `gemm_overlap.cuh`.
+    pub held: bool,
+    /// The steps by which the first warpgroup leads the second, so that their epilogues come at different times.
+    pub lead: i64,
+    /// Of shared memory, for the weights of the epilogue.
+    pub table_bytes: i64,
     /// Whether two blocks, one below the other, share their loads of the weights.
     pub paired: bool,
 }
@@ -53,19 +60,39 @@ impl Tile {
     /// Every tile that can run a product.
     pub(super) fn all(step: Step, product: &Product) -> Vec<Self> {
         let (target, weights, loading) = (step.target, &product.weights, Loading::of(step, product));
-        let mut all = Vec::new();
+        let (mut all, epilogue) = (Vec::new(), product.epilogue(step));
         for shifts in [1].into_iter().chain(Some(weights.interleaved()).filter(|&shifts| shifts > 1)) {
             for n in (GROUP..=256).step_by(GROUP as usize).take_while(|n| n - GROUP < weights.columns) {
-                let plain =
-                    Self { m: 128, n, split: 1, shifts, resident: 1, blocks: 1, alternate: false, paired: false };
+                let plain = Self {
+                    m: 128,
+                    n,
+                    split: 1,
+                    shifts,
+                    resident: 1,
+                    blocks: 1,
+                    alternate: false,
+                    held: false,
+                    lead: 0,
+                    table_bytes: 0,
+                    paired: false,
+                };
                 for split in [1, 2, 3, 4, 6, 8].into_iter().filter(|split| split * shifts <= weights.steps()) {
                     for (resident, blocks) in [(1, 1), (2, 1), (2, 2)].into_iter().take(if split > 1 { 2 } else { 3 }) {
                         all.extend([64, 128].map(|m| Self { m, split, resident, blocks, ..plain }));
                     }
                 }
-                if n >= 64 {
-                    let ways = [(true, false), (false, true), (true, true)];
-                    all.extend(ways.map(|(alternate, paired)| Self { alternate, paired, ..plain }));
+                if n < 64 {
+                    continue;
+                }
+                all.push(Self { paired: true, ..plain });
+                for paired in [false, true].into_iter().filter(|_| !epilogue.checks && weights.band.is_none()) {
+                    // Each of eight warps has a copy.
+                    let table_bytes = 8 * n / RUN as i64 * epilogue.weight_chunks.max(1) * CHUNK_BYTES;
+                    let large = Self { table_bytes, paired, ..plain };
+                    all.push(Self { alternate: true, ..large });
+                    if large.runs() * epilogue.result_registers <= large.spare_registers(loading) {
+                        all.extend([0, 1, 2].map(|lead| Self { held: true, lead, ..large }));
+                    }
                 }
             }
         }
@@ -82,9 +109,19 @@ impl Tile {
         self.n / 2 * if self.alternate { 2 } else { 1 }
     }
 
+    /// The runs that a thread finishes.
+    pub(super) fn runs(self) -> i64 {
+        self.sums() / RUN as i64
+    }
+
+    /// Whether its epilogue is that of `gemm_overlap.cuh`.
+    pub(super) fn overlaps(self) -> bool {
+        self.alternate || self.held
+    }
+
     pub(super) fn roles(self, loading: Loading) -> Roles {
         let consumers = self.m / 64;
-        let lends = consumers == 2 && self.resident == 1 && self.sums() >= 112;
+        let lends = consumers == 2 && self.resident == 1 && self.sums() + i64::from(self.held) * self.n / 4 >= 112;
         let (loader_warps, kept) = match loading {
             Loading::Plain => (1, KEPT_REGISTERS[0]),
             Loading::Widening(_) => (4, KEPT_REGISTERS[1]),
@@ -106,7 +143,7 @@ impl Tile {
     pub(super) fn stages(self, target: &Target, steps: i64, loading: Loading) -> (i64, i64) {
         let room = shared_room(target, self.resident);
         let owned_runs = (2 * self.n / GROUP + self.split - 1) / self.split;
-        let fixed = self.m * 64 * owned_runs * (self.split - 1) + BARRIER_BYTES;
+        let fixed = self.m * 64 * owned_runs * (self.split - 1) + self.table_bytes + BARRIER_BYTES;
         let stage = (self.m + if self.shifts > 1 { 8 } else { 0 } + self.shifts * self.n) * LINE_BYTES;
         let stage = stage + if let Loading::Widening(bytes) = loading { self.n * bytes } else { 0 };
         let stages = ((room - fixed) / stage).min((2 * steps / self.shifts / self.split).clamp(4, 12));
@@ -129,9 +166,10 @@ impl Tile {
 impl fmt::Debug for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let split = if self.split > 1 { format!("/{}", self.split) } else { String::new() };
-        let flags = [(self.shifts > 1, 's'), (self.alternate, 'a'), (self.paired, 'p')];
+        let flags = [(self.shifts > 1, 's'), (self.alternate, 'a'), (self.held, 'w'), (self.paired, 'p')];
         let flags: String = flags.into_iter().filter_map(|(set, letter)| set.then_some(letter)).collect();
         let share = [["", ""], ["h", "d"]][self.resident as usize - 1][self.blocks as usize - 1];
-        write!(f, "{}x{}{split}{flags}{share}", self.m, self.n)
+        let lead = if self.lead > 0 { self.lead.to_string() } else { String::new() };
+        write!(f, "{}x{}{split}{flags}{share}{lead}", self.m, self.n)
     }
 }

@@ -24,6 +24,8 @@ constants! {
         tile_n: i64,
         consumers: i64,
         alternate: bool,
+        held: bool,
+        lead: i64,
         paired: bool,
         stripe: i64,
         resident: i64,
@@ -57,6 +59,8 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         tile_n: tile.n,
         consumers: roles.consumers,
         alternate: tile.alternate,
+        held: tile.held,
+        lead: tile.lead,
         paired: tile.paired,
         stripe: stripe(step, product, epilogue, tile),
         resident: tile.resident,
@@ -71,7 +75,11 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
     let positions = product.positions(tile.shifts);
     io.size("positions", &positions);
     io.method(&Wgmma::new(product.element, tile.n).method("wgmma"));
-    epilogue.emit(&mut io, (tile.n, tile.split, tile.shifts), tile.n / GROUP, tile.spare_registers(loading));
+    let (shape, spare) = ((tile.n, tile.split, tile.shifts), tile.spare_registers(loading));
+    match tile.overlaps() {
+        true => epilogue.emit_overlapped(&mut io, shape, tile.runs(), spare, tile.held),
+        false => epilogue.emit(&mut io, shape, tile.n / GROUP, spare),
+    }
 
     let clusters = tile.count(positions.max_value(), weights.columns).clamp(1, tile.clusters(step.target));
     Launch {

@@ -1,0 +1,129 @@
+// The epilogue of large tiles, which keeps memory and the tensor cores busy at the same time.
+//
+// All blocks finish their tiles at about the same moment, and stores made then would wait for each other. So with HELD
+// a tile's results stay in registers, and are written a few at a time between the steps of the next tile. The loads
+// of that tile's own epilogue take their place, RUNS_AHEAD runs of them; the rest are fetched as sums are finished.
+//
+// Columns are permuted as in gemm_epilogue.cuh. A lane has ROWS runs in each group, numbered group by group. It computes
+// all of them without a branch: one that does not exist reads row or column 0, and is not written.
+#pragma once
+#include "gemm_epilogue.cuh"
+
+// With SAME_WEIGHTS, a warp's copy of those of a tile's columns.
+template <int GROUPS> struct ColumnWeights {
+    static constexpr bool EXIST = SAME_WEIGHTS && sizeof(Io::store_Weights) >= 4;
+    static constexpr int CHUNKS = EXIST ? ceil_div(sizeof(Io::store_Weights), 16) : 1;
+    Chunk chunks[CHUNKS][4 * GROUPS];
+
+    DEVICE void set(u32 place, const Io::store_Weights& weights) {
+        u32 words[4 * CHUNKS] = {};
+        if constexpr (EXIST) {
+            memcpy(words, &weights, sizeof(weights));
+            if (place < 4 * GROUPS) EACH(i, CHUNKS) write_words<16>(&chunks[i][place], words + 4 * i);
+        }
+    }
+    DEVICE Io::store_Weights get(u32 place) const {
+        Io::store_Weights weights;
+        u32 words[4 * CHUNKS];
+        if constexpr (EXIST) {
+            EACH(i, CHUNKS) read_words<16, false>(&chunks[i][place], words + 4 * i);
+            memcpy(&weights, words, sizeof(weights));
+        }
+        return weights;
+    }
+};
+
+// A warp's SLABS slabs of 16 rows, 64 apart.
+template <int SLABS, int GROUPS> struct Pile {
+    static constexpr int ROWS = 2 * SLABS, RUNS = ROWS * GROUPS;
+
+    struct Place {
+        int rows[ROWS], first_column;
+
+        DEVICE int row(int run) const { return rows[run % ROWS]; }
+        DEVICE int column(int run) const { return first_column + run / ROWS * GROUP; }
+        DEVICE bool has_row(const Io& io, int run) const { return row(run) < io.rows; }
+        DEVICE bool has_column(const Io& io, int run) const { return WHOLE_TILES || column(run) < io.columns; }
+        DEVICE int read_row(const Io& io, int run) const { return has_row(io, run) ? row(run) : 0; }
+        DEVICE int read_column(const Io& io, int run) const { return has_column(io, run) ? column(run) >> GATED : 0; }
+    };
+
+    ColumnWeights<GROUPS>& table;
+    Place now, before;
+    f32 gain = 1.f;
+    Io::store_Weights by_lane, by_run[RUNS];
+    Io::store_Loads loads[RUNS];
+    Io::store_Results results[RUNS] = {};
+
+    DEVICE Pile(const Io& io, ColumnWeights<GROUPS>& own) : table(own) {
+        now = {};
+        EACH(i, ROWS) now.rows[i] = io.rows;
+#if CODED
+        gain = gain_of(io.weights, STEPS, io.columns);
+#endif
+    }
+
+    DEVICE void move_to(const Io& io, int position, int column) {
+        const int lane = threadIdx.x % 32, own = column + lane * RUN;
+        before = now;
+        now.first_column = column + lane % 4 * RUN;
+        EACH(i, ROWS) {
+            now.rows[i] = position + lane / 4 + i % 2 * 8 + i / 2 * 64;
+#if SHIFTS > 1
+            now.rows[i] = io.row_at(now.rows[i]);
+#endif
+        }
+        if (SAME_WEIGHTS) by_lane = io.store_weights(0, 0, own < io.columns ? own >> GATED : 0);
+    }
+
+    DEVICE void fetch(const Io& io, int run) {
+        const int row = now.read_row(io, run), column = now.read_column(io, run);
+        if (!SAME_WEIGHTS) by_run[run] = io.store_weights(0, row, column);
+        loads[run] = io.store_loads(0, row, column);
+    }
+
+    DEVICE void write(const Io& io, const Place& place, int run, bool due) const {
+        if (due && place.has_row(io, run) && place.has_column(io, run)) {
+            io.store_write(0, place.row(run), place.column(run) >> GATED, results[run]);
+        }
+    }
+
+    // One of COUNT parts of what is done while the tensor cores work.
+    template <int COUNT> DEVICE void meanwhile(const Io& io, int part) {
+        // A wait for the weights would be one for any later load too. So they come first, and have a step to arrive.
+        constexpr int FIRST = COUNT > 1;
+        if (part == FIRST) {
+            __syncwarp();
+            table.set(threadIdx.x % 32, by_lane);
+            __syncwarp();
+        }
+        EACH(run, RUNS) {
+            if (FIRST + run * (COUNT - FIRST) / RUNS != part) continue;
+            if (HELD) write(io, before, run, true);
+            if (run >= RUNS - RUNS_AHEAD) fetch(io, run - (RUNS - RUNS_AHEAD));
+        }
+    }
+
+    // The runs that have been fetched once `done` are finished.
+    static DEVICE constexpr int fetched(int done) { return greater(RUNS_AHEAD + done * FREED_PERCENT / 100, done + 1); }
+
+    DEVICE void finish(const Io& io, const Sum (&acc)[SLABS][GROUPS * 16], bool is_last) {
+        if (RUNS_AHEAD == 0) fetch(io, 0);
+        EACH(group, GROUPS) {
+            const Io::store_Weights weights = table.get(4 * group + threadIdx.x % 4);
+            EACH(i, ROWS) {
+                const int run = group * ROWS + i;
+                Sum sums[RUN];
+                EACH(j, RUN) {
+                    const Sum sum = acc[i / 2][accumulator(2 * group + i % 2, j)];
+                    sums[j] = CODED ? Sum(sum * gain) : sum;
+                }
+                results[run] = io.store_with(0, now.read_row(io, run), now.read_column(io, run), sums,
+                                             SAME_WEIGHTS ? weights : by_run[run], loads[run]);
+                results[run].keep();
+                write(io, now, run, !HELD || is_last);
+                EACH(next, RUNS) if (next >= fetched(run) && next < fetched(run + 1)) fetch(io, next);
+            }
+        }
+    }
+};
