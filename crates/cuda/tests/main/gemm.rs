@@ -163,6 +163,37 @@ fn a_transposed_convolution() {
 }
 
 #[test]
+fn a_transposed_convolution_runs_by_phases() {
+    let graph = layer(24, 16, &[(4, 2, 1, 1.into()), (3, 3, 1, 0.into())], true);
+    check(Setup::fp16(), &graph, 1, &images(&graph));
+    check_tiles(&graph, "128x96a 64x32h patch1x1x96*2", &images(&graph));
+    let mut graph = Graph::default();
+    let length = graph.dimension("length", 1, 50, 140);
+    let x = graph.input("x", DType::F16, vec![2.into(), length.clone(), 64.into()]);
+    let y = convolve(&mut graph, x, 8, &[(8, 4, 1, length.modulo(8) - 1)], true);
+    graph.output("y", y);
+    check_tiles(&graph, "64x32sh", &calls(&graph, ["length"], &[[140], [1], [7], [32], [33], [38]]));
+}
+
+#[test]
+fn patches_serve_all_taps_in_every_swizzle() {
+    let (same, strided) = (|| (3, 1, 1, 1.into()), || (3, 2, 1, 1.into()));
+    for (channels, columns, windows, patches) in [
+        (64, 64, [same(), same()], "patch1x2x64*4 patch1x1x32*1"),
+        (96, 40, [strided(), (2, 1, 3, 4.into())], "patch2x1x64*2"),
+        (16, 16, [same(), strided()], "patch2x2x32*3"),
+        (3, 32, [(7, 2, 1, 3.into()), (7, 2, 1, 3.into())], "patch1x1x32*4"),
+        (24, 8, [same(), same()], "patch1x4x32*2"),
+    ] {
+        let graph = layer(channels, columns, &windows, false);
+        if let Some(mut rig) = wgmma_rig::<Gemm>(&Setup::fp16().plan(&graph), patches) {
+            rig.check(&graph, &images(&graph), Setup::fp16().tolerance);
+        }
+    }
+    check_tiles(&sequence(), "patch1x2x32*2", &calls(&sequence(), ["length"], &[[140], [12], [37], [38], [39]]));
+}
+
+#[test]
 fn groups_are_joined_in_bands() {
     let (same, strided, point) = (|| (3, 1, 1, 1.into()), || (3, 2, 1, 1.into()), || (1, 1, 1, 0.into()));
     // Whole bands, a short last band, one band for all, and a band for each group.

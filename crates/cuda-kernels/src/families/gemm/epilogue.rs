@@ -20,6 +20,7 @@ constants! {
         split_k: i64,
         shifts: i64,
         gated: bool,
+        cropped: bool,
         same_weights: bool,
         groups_ahead: i64,
         groups_freed: i64,
@@ -41,6 +42,8 @@ pub struct Epilogue {
     fast: bool,
     /// Batch, row and column.
     points: Points,
+    /// Whether a run is stored, unless all are.
+    exists: Option<Expr>,
     /// Whether the node's sizes or its predicate have to be read after the wait.
     pub guarded: bool,
     /// Whether the weights that the stores load are the same in every row.
@@ -106,6 +109,7 @@ impl Epilogue {
             other,
             fast: may_approximate(step.plan, &node.stores),
             points,
+            exists: None,
             guarded,
             same_weights,
             registers,
@@ -121,6 +125,11 @@ impl Epilogue {
             bytes: bytes as f64 / sums as f64,
             instructions: f64::from(instructions) / sums as f64,
         }
+    }
+
+    /// Without the runs of columns at which `exists` is zero.
+    pub fn only_where(self, exists: &Dim) -> Self {
+        Self { exists: (!exists.is(1)).then(|| Expr::flag(exists.clone())), ..self }
     }
 
     /// Of the sums.
@@ -178,6 +187,7 @@ impl Epilogue {
     }
 
     fn emit_shape(&self, io: &mut Emitter, (tile_n, split_k, shifts): (i64, i64, i64), groups: i64, spare: i64) {
+        self.exists.iter().for_each(|exists| io.operand("exists", exists, &self.points, 1));
         io.size("batches", &self.points.shape[0]);
         io.size("rows", &self.points.shape[1]);
         io.size("columns", &self.columns());
@@ -186,6 +196,7 @@ impl Epilogue {
             split_k,
             shifts,
             gated: self.is_gated(),
+            cropped: self.exists.is_some(),
             same_weights: self.same_weights,
             groups_ahead: self.groups_ahead(groups, spare),
             // A finished group leaves the 16 registers of its sums, and those of its own loads.

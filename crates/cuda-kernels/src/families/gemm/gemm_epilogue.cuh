@@ -32,6 +32,9 @@ struct Slab {
     DEVICE int column(int run) const { return first_column + run / 2 * GROUP + threadIdx.x % 4 * RUN; }
     static DEVICE int stored(int column) { return column >> GATED; }
     DEVICE bool finishes(const Io& io, int run) const {
+#if CROPPED
+        if (row(run) >= io.rows || !io.exists(batch, row(run), column(run))[0]) return false;
+#endif
         return run % SPLIT_K == rank && row(run) < io.rows && (WHOLE_TILES || column(run) < io.columns);
     }
 

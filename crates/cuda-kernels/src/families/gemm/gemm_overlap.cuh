@@ -83,6 +83,9 @@ template <int SLABS, int GROUPS> struct Pile {
     }
 
     DEVICE void write(const Io& io, const Place& place, int run, bool due) const {
+#if CROPPED
+        due = due && io.exists(0, place.read_row(io, run), place.column(run))[0];
+#endif
         if (due && place.has_row(io, run) && place.has_column(io, run)) {
             io.store_write(0, place.row(run), place.column(run) >> GATED, results[run]);
         }

@@ -50,6 +50,17 @@ pub fn emit_operands(io: &mut Emitter, product: &Product) {
     io.constants(Operands { element, padded_columns, pitch: product.pitch / product.per_chunk() });
 }
 
+/// The image, and what lies outside it.
+pub fn emit_address(io: &mut Emitter, product: &Product) {
+    io.pointer("image", product.image);
+    if let Some(padding) = &product.padding {
+        let pack = Arc::new(|| (0..=u8::MAX).flat_map(|byte| [byte; CHUNK_BYTES as usize]).collect());
+        let chunks = Memory::Packed(Packed { key: "repeated bytes".into(), bytes: 256 * CHUNK_BYTES as u64, pack });
+        io.argument("const uint4*", "repeated_bytes", Arg::Address(chunks));
+        io.operand("padding", padding, &Points::own(&[]), 1);
+    }
+}
+
 /// What gathering A takes besides. A `reused` image is read through the L1 cache.
 pub fn emit(io: &mut Emitter, product: &Product, shifts: i64, reused: bool) {
     let (weights, list) = (&product.weights, |of: fn(&Axis) -> i64| product.axes.iter().map(of).collect());
@@ -73,13 +84,7 @@ pub fn emit(io: &mut Emitter, product: &Product, shifts: i64, reused: bool) {
         group_columns: weights.band.map_or(0, |band| band.group_columns),
         group_channels: weights.band.map_or(0, |band| band.group_channels),
     });
-    io.pointer("image", product.image);
-    if let Some(padding) = &product.padding {
-        let pack = Arc::new(|| (0..=u8::MAX).flat_map(|byte| [byte; CHUNK_BYTES as usize]).collect());
-        let chunks = Memory::Packed(Packed { key: "repeated bytes".into(), bytes: 256 * CHUNK_BYTES as u64, pack });
-        io.argument("const uint4*", "repeated_bytes", Arg::Address(chunks));
-        io.operand("padding", padding, &Points::own(&[]), 1);
-    }
+    emit_address(io, product);
 
     let positions = product.positions(shifts);
     let (mut locate, mut extent) = (String::new(), String::new());

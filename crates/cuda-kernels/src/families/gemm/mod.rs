@@ -7,6 +7,8 @@ mod epilogue;
 mod gate;
 mod image;
 mod mma;
+mod patch;
+mod phases;
 mod product;
 mod stream;
 mod tile;
@@ -24,6 +26,7 @@ use crate::emit::Emitter;
 use crate::launch::Launch;
 use crate::{Entry, Error, Family, Kind, Step};
 use batches::Batches;
+use patch::Patch;
 use product::Product;
 use weights::Weights;
 
@@ -38,6 +41,7 @@ pub const FAMILY: Entry = Entry::of::<Gemm>();
 #[derive(Clone, Copy, Debug)]
 pub enum Gemm {
     Wgmma(Tile),
+    Patch(Patch),
     Stream(Stream),
     /// The rows and columns of a block's tile, and of a warp's part of it.
     Mma([i64; 4]),
@@ -83,10 +87,11 @@ impl Family for Gemm {
         match Form::of(step) {
             Some(Form::Packed(product)) => {
                 let streams = Stream::all(step, &product, false).into_iter().map(Self::Stream);
+                let special = streams.chain(Patch::all(step, &product).into_iter().map(Self::Patch));
                 // The warps that would gather rows are those that widen weights.
                 match step.target.wgmma && !(product.weights.coding().is_some() && product.is_gathered(step)) {
-                    true => streams.chain(Tile::all(step, &product).into_iter().map(Self::Wgmma)).collect(),
-                    false => streams.chain(mma(&|columns| product.weights.suit(columns))).collect(),
+                    true => special.chain(Tile::all(step, &product).into_iter().map(Self::Wgmma)).collect(),
+                    false => special.chain(mma(&|columns| product.weights.suit(columns))).collect(),
                 }
             }
             Some(Form::Exact(product)) => Stream::all(step, &product, false).into_iter().map(Self::Stream).collect(),
@@ -108,6 +113,7 @@ impl Family for Gemm {
             (Self::Wgmma(tile), Form::Packed(product)) => {
                 estimate.get_or_insert_with(|| cost::Estimate::new(step, product, &epilogue)).nanoseconds(tile)
             }
+            (Self::Patch(patch), Form::Packed(product)) => patch.nanoseconds(step, product, &epilogue),
             (Self::Stream(stream), Form::Packed(product) | Form::Exact(product)) => stream.nanoseconds(step, product),
             (Self::Batches(tile), Form::Batches(batches)) => batches.nanoseconds(step, &epilogue, tile),
             (Self::Mma(tile), _) => mma::nanoseconds(step, &epilogue, tile),
@@ -119,6 +125,7 @@ impl Family for Gemm {
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
         Ok(vec![match (*self, Form::of(step)) {
             (Self::Wgmma(tile), Some(Form::Packed(product))) => wgmma::launch(step, &product, tile),
+            (Self::Patch(patch), Some(Form::Packed(product))) => patch.launch(step, &product),
             (Self::Stream(stream), _) => {
                 stream.launch(Emitter::new(step), &Members::of(step).expect("it was a candidate"), false)
             }

@@ -7,6 +7,7 @@ use unstall_rewrite::Place;
 
 use super::epilogue::Epilogue;
 use super::gate::{Gate, Partner};
+use super::phases::Phases;
 use super::weights::Weights;
 use super::{CHUNK_BYTES, MOST};
 use crate::Step;
@@ -15,6 +16,7 @@ use crate::emit::Points;
 use crate::launch::TensorMap;
 
 /// A spatial axis of a convolution.
+#[derive(Clone)]
 pub struct Axis {
     pub input: Dim,
     pub output: Dim,
@@ -50,10 +52,11 @@ pub struct Product {
     pub transposed: bool,
     /// The scalar that positions outside the image read as, unless that is zero.
     pub padding: Option<Expr>,
-    batch: Dim,
+    pub batch: Dim,
     pub rows: Dim,
     pub weights: Weights,
     gate: Option<Gate>,
+    phases: Option<Phases>,
 }
 
 /// Whether tensor cores suit a convolution. They take the channels of several groups at once, 16 bytes at a time.
@@ -150,6 +153,7 @@ impl Product {
             rows,
             weights,
             gate: None,
+            phases: None,
         })
     }
 
@@ -180,8 +184,16 @@ impl Product {
             stride: conv.strides[axis],
             dilation: conv.dilations[axis],
         };
-        let axes: Vec<Axis> = (0..last - 1).map(axis).collect();
-        if step.target.wgmma && !conv.transposed && axes.last()?.can_shift() {
+        let mut axes: Vec<Axis> = (0..last - 1).map(axis).collect();
+        // The sums of codes count the padding between the strides too.
+        let by_phases = conv.transposed && conv.groups == 1 && conv.padding.is_none();
+        let phases = by_phases.then(|| Phases::of(step.node(), &axes)).flatten();
+        let (shape, transposed) = phases.as_ref().map_or((shape, conv.transposed), |own| (&own.node.shape, false));
+        if let Some(phases) = &phases {
+            weights.divide_taps(&conv.strides);
+            axes.clone_from(&phases.axes);
+        }
+        if step.target.wgmma && !transposed && axes.last()?.can_shift() {
             weights.interleave();
         }
         let (image, offset, batch, rows) = (view.value, view.offset, shape[0].clone(), Dim::product(&shape[..last]));
@@ -192,12 +204,13 @@ impl Product {
             pitch,
             channels,
             axes,
-            transposed: conv.transposed,
+            transposed,
             padding: conv.padding.as_ref().map(|padding| padding.expr.clone()),
             batch,
             rows,
             weights,
             gate: None,
+            phases,
         })
     }
 
@@ -207,8 +220,19 @@ impl Product {
     }
 
     pub fn epilogue(&self, step: Step) -> Epilogue {
+        if let Some(Phases { node, exists, .. }) = &self.phases {
+            return Epilogue::new(step, node, 0, None).only_where(exists);
+        }
         let node = self.gate.as_ref().map_or(step.node(), |gate| &gate.node);
         Epilogue::new(step, node, 0, self.gate.as_ref().map(|gate| gate.other))
+    }
+
+    /// Whether the stores' expressions may be computed at every row and column, even where nothing is stored.
+    pub fn computes_anywhere(&self) -> bool {
+        self.phases.as_ref().is_none_or(|Phases { node, exists, .. }| {
+            let rows = (1 << (node.shape.len() - 1)) - 1;
+            exists.is(1) || node.stores.iter().all(|store| store.expr.axis_mask() & rows == 0)
+        })
     }
 
     /// What tiles count through: the rows, and with more than one shift the padding between their lines.

@@ -97,7 +97,7 @@ impl Tile {
             }
         }
         let least = |tile: &Self| if tile.shifts > 1 { 2 } else { 3 };
-        all.retain(|tile| weights.suit(tile.n));
+        all.retain(|tile| weights.suit(tile.n) && (!tile.overlaps() || product.computes_anywhere()));
         all.retain(|tile| {
             tile.spare_registers(loading) >= 0 && tile.stages(target, weights.steps(), loading).0 >= least(tile)
         });

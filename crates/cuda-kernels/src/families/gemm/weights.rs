@@ -36,6 +36,8 @@ pub struct Weights {
     offset: i64,
     pub columns: i64,
     column_stride: i64,
+    /// The extent and stride of each axis of phases, which the columns count through too: see `phases.rs`.
+    phases: Vec<(i64, i64)>,
     /// The extent and stride of each tap axis, then of the channels.
     depth_axes: Vec<(i64, i64)>,
     /// The last tap axis, if its taps take turns step by step: see `gemm_image.cuh`. Otherwise an axis of one.
@@ -91,6 +93,7 @@ impl Weights {
             offset,
             columns,
             column_stride,
+            phases: vec![],
             depth_axes,
             turns: (1, 0),
             band: None,
@@ -202,6 +205,23 @@ impl Weights {
         *channels *= groups;
     }
 
+    /// Gives each phase of a transposed convolution its own columns, with the taps that reach it, last first.
+    pub fn divide_taps(&mut self, strides: &[i64]) {
+        for ((taps, apart), &stride) in self.depth_axes.iter_mut().zip(strides) {
+            self.phases.push((stride, *apart));
+            self.columns *= stride;
+            self.offset += (*taps - stride) * *apart;
+            (*taps, *apart) = (*taps / stride, -stride * *apart);
+        }
+    }
+
+    /// From the first column's weights to this one's.
+    fn column_offset(&self, column: i64) -> i64 {
+        let own = self.phases.iter().fold(self.columns, |columns, phases| columns / phases.0);
+        let digit = |(rest, at), &(extent, stride): &(i64, i64)| (rest / extent, at + rest % extent * stride);
+        self.phases.iter().rfold((column / own, column % own * self.column_stride), digit).1
+    }
+
     /// Whether tiles of this many columns each lie within one band.
     pub fn suit(&self, tile_columns: i64) -> bool {
         self.band.is_none_or(|band| band.columns() == self.columns || band.columns() % tile_columns == 0)
@@ -250,11 +270,11 @@ impl Weights {
     }
 
     pub fn packed(&self) -> Packed {
-        let Self { value, dtype, offset, columns, column_stride, depth_axes, turns, band, .. } = self;
+        let Self { value, dtype, offset, columns, column_stride, phases, depth_axes, turns, band, .. } = self;
         let partner = (self.apart, self.partner.as_ref().map(|partner| (partner.value.0, partner.offset)));
         let kind = if self.coding().is_some() { "records" } else { "lines" };
         let key = format!(
-            "{kind} {} {dtype} {offset} {columns} {column_stride} {depth_axes:?} {turns:?} {band:?} {partner:?}",
+            "{kind} {} {dtype} {offset} {columns} {column_stride} {phases:?} {depth_axes:?} {turns:?} {band:?} {partner:?}",
             value.0
         );
         let weights = self.clone();
@@ -315,7 +335,7 @@ impl Weights {
                     let own = self.band.map_or(0..i64::MAX, |band| band.channels_of(column));
                     let (weights, column) = self.source_of(column);
                     let source = &weights.tensor.bytes()[..];
-                    let start = weights.offset - self.offset + column * self.column_stride - own.start * channel_stride;
+                    let start = weights.offset - self.offset + self.column_offset(column) - own.start * channel_stride;
                     for (position, offset) in offsets.iter().enumerate() {
                         if let Some((offset, _)) = offset.filter(|(_, channel)| own.contains(channel)) {
                             let at = (offset + start) as usize * size;

@@ -1,0 +1,286 @@
+//! Writes `gemm_patch.cu`, for convolutions whose weights are few enough to stay in shared memory.
+
+use std::fmt;
+use std::sync::Arc;
+
+use unstall_ir::{DType, Dim};
+
+use super::epilogue::Epilogue;
+use super::product::{Axis, Product};
+use super::{CHUNK_BYTES, GROUP, LINE_BYTES, image};
+use crate::Step;
+use crate::device::{BARRIER_BYTES, Wgmma, shared_room};
+use crate::emit::{Emitter, constants};
+use crate::fitted::{fitted, together};
+use crate::launch::{Arg, Launch, Memory, Packed};
+
+const LINE: i64 = LINE_BYTES / CHUNK_BYTES;
+/// Swizzles repeat after so many chunks.
+const SWIZZLE_PERIOD: i64 = 8 * LINE;
+/// Bounds the code of a tile, which is written out.
+const MOST_INSTRUCTIONS: i64 = 200;
+/// What a thread needs besides its sums and early loads.
+const WORKING_REGISTERS: i64 = 56;
+const MOST_COLUMN_TILES: i64 = 8;
+
+constants! {
+    struct Constants {
+        element: DType,
+        padded_columns: i64,
+        tile_n: i64,
+        teams: i64,
+        resident: i64,
+        shared_bytes: i64,
+        /// Of a pixel, and between pixels, in chunks.
+        channels: i64,
+        pitch: i64,
+        padded: bool,
+        slab_y: i64,
+        stack_y: i64,
+        stack_x: i64,
+        stride_y: i64,
+        stride_x: i64,
+        span_y: i64,
+        span_x: i64,
+        phase: i64,
+        panel: i64,
+        plane: i64,
+        planes: i64,
+        instructions: i64,
+        depth: Vec<i64>,
+    }
+}
+
+/// Prints as `patch1x2x64*4`: the slabs of a tile, its columns, and the warpgroups of a block.
+#[derive(Clone, Copy)]
+pub struct Patch {
+    stack: [i64; 2],
+    columns: i64,
+    teams: i64,
+}
+
+/// Where the pixels under a tile lie in shared memory: see `gemm_patch.cu`.
+struct Layout {
+    /// A signal is an image of one line.
+    axes: [Axis; 2],
+    /// Outputs.
+    tile: [i64; 2],
+    /// Inputs.
+    span: [i64; 2],
+    channels: i64,
+    /// Of all taps.
+    chunks: i64,
+    panel: i64,
+    phase: i64,
+    plane: i64,
+    planes: i64,
+}
+
+impl Layout {
+    fn new(product: &Product, stack: [i64; 2]) -> Option<Self> {
+        let line = || Axis { input: 1.into(), output: 1.into(), pad: 0.into(), taps: 1, stride: 1, dilation: 1 };
+        let (axes, slab) = match &product.axes[..] {
+            [x] if stack[0] == 1 => ([line(), x.clone()], [1, 64]),
+            [y, x] => ([y.clone(), x.clone()], [8, 8]),
+            _ => return None,
+        };
+        let tile = [0, 1].map(|i| slab[i] * stack[i]);
+        let span = [0, 1].map(|i| (tile[i] - 1) * axes[i].stride + (axes[i].taps - 1) * axes[i].dilation + 1);
+        let (channels, taps) = (product.weights.chunks(), axes[0].taps * axes[1].taps);
+        // The patch must be less to load than each tap's rows.
+        let pixels = span[0].saturating_mul(span[1]);
+        (channels * taps <= 2 * MOST_INSTRUCTIONS && pixels < tile[0] * tile[1] * taps).then_some(())?;
+        let (chunks, panel) = (channels * taps, LINE.min(1 << channels.trailing_zeros()));
+        let phase = (span[1] - 1) / axes[1].stride + 1;
+        let plane = ((span[0] * phase * axes[1].stride * panel - 1) / SWIZZLE_PERIOD + 1) * SWIZZLE_PERIOD;
+        let planes = channels / panel + chunks % 2;
+        Some(Self { axes, tile, span, channels, chunks, panel, phase, plane, planes })
+    }
+
+    fn instructions(&self) -> i64 {
+        (self.chunks + 1) / 2
+    }
+
+    fn steps(&self) -> i64 {
+        (self.chunks + LINE - 1) / LINE
+    }
+
+    /// For each chunk of the depth, in the order of their addresses: where the first output reads it, and its taps and
+    /// channel. That order is the same for every tile.
+    fn depth(&self) -> Vec<(i64, [i64; 3])> {
+        let ([y, x], &Self { channels, panel, phase, plane, .. }) = (&self.axes, self);
+        let place = |chunk: i64| {
+            let [down, across, channel] = [chunk / channels / x.taps, chunk / channels % x.taps, chunk % channels];
+            let along = across * x.dilation;
+            let pixel = (down * y.dilation * x.stride + along % x.stride) * phase + along / x.stride;
+            (channel / panel * plane + pixel * panel + channel % panel, [down, across, channel])
+        };
+        let mut depth: Vec<_> = (0..self.chunks).map(place).collect();
+        depth.sort_unstable();
+        depth
+    }
+
+    /// Along each axis.
+    fn tiles(&self) -> [Dim; 2] {
+        [0, 1].map(|i| self.axes[i].output.ceil_div(self.tile[i]))
+    }
+
+    /// The product's weights, with their chunks in the order of `depth`.
+    fn weights(&self, product: &Product) -> Packed {
+        let (usual, turns) = (product.weights.packed(), product.weights.interleaved());
+        let usual_place = |(_, [down, across, channel]): (i64, [i64; 3])| {
+            let chunk = (down * self.axes[1].taps + across) / turns * self.channels + channel;
+            ((chunk / LINE * turns + across % turns) * LINE + chunk % LINE) as usize
+        };
+        let order: Vec<usize> = self.depth().into_iter().map(usual_place).collect();
+        let lines = product.weights.padded_columns();
+        let (key, bytes) = (format!("{} in the order {order:?}", usual.key), self.steps() * lines * LINE_BYTES);
+        let pack = move || {
+            let (from, mut to, [lines, width, size]) =
+                ((usual.pack)(), vec![0; bytes as usize], [lines, LINE, CHUNK_BYTES].map(|n| n as usize));
+            for line in 0..lines {
+                let byte = |chunk: usize| ((chunk / width * lines + line) * width + (chunk ^ line) % width) * size;
+                for (new, &old) in order.iter().enumerate() {
+                    to[byte(new)..][..size].copy_from_slice(&from[byte(old)..][..size]);
+                }
+            }
+            to
+        };
+        Packed { key, bytes: bytes as u64, pack: Arc::new(pack) }
+    }
+}
+
+impl Patch {
+    pub(super) fn all(step: Step, product: &Product) -> Vec<Self> {
+        let (weights, mut all) = (&product.weights, Vec::new());
+        if !step.target.wgmma || product.transposed || weights.band.is_some() {
+            return all;
+        }
+        let padded = weights.padded_columns();
+        let widths =
+            (GROUP..=192).step_by(GROUP as usize).filter(|n| padded % n == 0 && padded / n <= MOST_COLUMN_TILES);
+        for stack in [[1, 1], [1, 2], [2, 1], [2, 2], [1, 4]] {
+            let Some(layout) = Layout::new(product, stack) else { continue };
+            let fits = |own: &Self| {
+                own.spare_registers() >= 0
+                    && own.slabs() * layout.instructions() <= MOST_INSTRUCTIONS
+                    && own.shared_bytes(&layout) <= shared_room(step.target, 1)
+            };
+            let of_width = |columns| (1..=4).map(move |teams| Self { stack, columns, teams });
+            all.extend(widths.clone().flat_map(of_width).filter(fits));
+        }
+        all
+    }
+
+    fn layout(self, product: &Product) -> Layout {
+        Layout::new(product, self.stack).expect("it was a candidate")
+    }
+
+    fn slabs(self) -> i64 {
+        self.stack[0] * self.stack[1]
+    }
+
+    /// Blocks whose registers fit on a multiprocessor. With two, the next kernel's can start beside this one's.
+    fn resident(self) -> i64 {
+        if self.teams <= 2 { 2 } else { 1 }
+    }
+
+    fn spare_registers(self) -> i64 {
+        (512 / (self.teams * self.resident()) / 8 * 8).min(255) - self.slabs() * self.columns / 2 - WORKING_REGISTERS
+    }
+
+    fn shared_bytes(self, layout: &Layout) -> i64 {
+        layout.steps() * self.columns * LINE_BYTES
+            + self.teams * layout.planes * layout.plane * CHUNK_BYTES
+            + BARRIER_BYTES
+    }
+
+    /// The blocks that take one tile of columns.
+    fn blocks(self, step: Step, product: &Product) -> i64 {
+        (i64::from(step.target.multiprocessors) * self.columns / product.weights.padded_columns()).max(1)
+    }
+
+    /// On the scale of `cost.rs`.
+    pub(super) fn nanoseconds(self, step: Step, product: &Product, epilogue: &Epilogue) -> f64 {
+        let (layout, n, blocks) = (self.layout(product), self.columns as f64, self.blocks(step, product));
+        let tiles: i64 = layout.tiles().iter().chain([&product.batch]).map(|size| step.typical(size)).product();
+        let each = (tiles - 1) / blocks + 1;
+        let (turns, busy) = (((each - 1) / self.teams + 1) as f64, tiles as f64 / (each * blocks) as f64);
+
+        let instruction = (0.254 * n).max(fitted("patch_instruction", 9.9) + 0.128 * n);
+        let multiply = (self.slabs() * layout.instructions()) as f64 * instruction;
+        let chunks = (layout.span[0] * layout.span[1] * layout.channels) as f64;
+        let sums = (64 * self.slabs() * self.columns.min(product.weights.columns)) as f64;
+        let issue = fitted("patch_tile", 60.0)
+            + fitted("patch_chunk", 0.1) * chunks
+            + fitted("patch_sum_instruction", 0.006) * sums * epilogue.instructions;
+        let cache = busy
+            * (fitted("patch_cached_chunk", 0.3) * chunks + fitted("patch_cached_byte", 0.02) * sums * epilogue.bytes);
+        let groups = self.columns / GROUP;
+        let late = self.slabs() * (groups - epilogue.groups_ahead(groups, self.spare_registers() / self.slabs()));
+        // A warpgroup's steps follow each other, while those of different ones overlap.
+        let waits = fitted("patch_latency", 450.0) + fitted("patch_late_load", 200.0) * late as f64;
+        let alone = waits + multiply + fitted("patch_lone_issue", 2.0) * issue;
+        let shared = (each - 1) as f64 * together([multiply, issue, cache]) + alone;
+
+        let leaves_room = self.resident() == 2 && self.shared_bytes(&layout) <= shared_room(step.target, 2);
+        let weights = (layout.steps() * self.columns * LINE_BYTES) as f64 * fitted("patch_weight_byte", 0.008);
+        weights + shared.max(turns * alone) + if leaves_room { 0.0 } else { fitted("patch_whole_start", 309.0) }
+    }
+
+    pub(super) fn launch(self, step: Step, product: &Product) -> Launch {
+        let (mut io, layout) = (Emitter::new(step), self.layout(product));
+        let (Layout { axes: [y, x], span, .. }, padded_columns) = (&layout, product.weights.padded_columns());
+        let zeros = (layout.chunks % 2 == 1).then_some((layout.planes - 1) * layout.plane);
+        io.constants(Constants {
+            element: product.element.dtype(),
+            padded_columns,
+            tile_n: self.columns,
+            teams: self.teams,
+            resident: self.resident(),
+            shared_bytes: self.shared_bytes(&layout),
+            channels: layout.channels,
+            pitch: product.pitch / product.per_chunk(),
+            padded: product.padding.is_some(),
+            slab_y: layout.tile[0] / self.stack[0],
+            stack_y: self.stack[0],
+            stack_x: self.stack[1],
+            stride_y: y.stride,
+            stride_x: x.stride,
+            span_y: span[0],
+            span_x: span[1],
+            phase: layout.phase,
+            panel: layout.panel,
+            plane: layout.plane,
+            planes: layout.planes,
+            instructions: layout.instructions(),
+            depth: layout.depth().into_iter().map(|(place, _)| place).chain(zeros).collect(),
+        });
+        io.argument("const uint4*", "weights", Arg::Address(Memory::Packed(layout.weights(product))));
+        image::emit_address(&mut io, product);
+        io.size("image_offset", &product.offset);
+        for (names, axis) in [(["input_height", "height", "pad_y"], y), (["input_width", "width", "pad_x"], x)] {
+            names.into_iter().zip([&axis.input, &axis.output, &axis.pad]).for_each(|(name, size)| io.size(name, size));
+        }
+        let [down, across] = layout.tiles();
+        let tiles = &product.batch * &down * &across;
+        io.size("tiles", &tiles);
+        io.divider("by_tiles_down", &down, &tiles);
+        io.divider("by_tiles_across", &across, &tiles);
+        io.method(&Wgmma::new(product.element, self.columns).method("wgmma"));
+        let spare = self.spare_registers() / self.slabs();
+        product.epilogue(step).emit(&mut io, (self.columns, 1, 1), self.columns / GROUP, spare);
+        Launch {
+            shared_bytes: self.shared_bytes(&layout) as u32,
+            max_blocks: (tiles.max_value().clamp(1, self.blocks(step, product)) * padded_columns / self.columns) as u32,
+            detail: format!("{self:?}{}", product.detail()),
+            ..io.finish("gemm_patch.cu", "gemm_patch", 128 * self.teams as u32)
+        }
+    }
+}
+
+impl fmt::Debug for Patch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "patch{}x{}x{}*{}", self.stack[0], self.stack[1], self.columns, self.teams)
+    }
+}
