@@ -6,6 +6,7 @@ mod analysis;
 mod axes;
 mod fold;
 mod fuse;
+mod images;
 mod inline;
 mod layout;
 mod merge;
@@ -76,6 +77,11 @@ pub fn plan(mut graph: Graph, options: &Options) -> Result<Plan, Error> {
         ("segments", &|graph| {
             if options.many_threads {
                 segments::gather_scatters(graph)
+            }
+        }),
+        ("images", &|graph| {
+            if options.many_threads {
+                images::simplify(graph)
             }
         }),
         ("siblings", &|graph| siblings::join_siblings(graph, options.many_threads)),

@@ -153,6 +153,23 @@ fn zero_padding_moves_into_a_convolution() {
 }
 
 #[test]
+fn nearest_upsampling_moves_into_a_convolution() {
+    for (factors, taps, pad, moves) in [([2, 2], 3, 1, true), ([1, 2], 5, 3, true), ([3, 3], 3, 1, false)] {
+        let g = &mut Graph::default();
+        let x = image(g, 8);
+        let mut shape = g[x].shape.clone();
+        (shape[2], shape[3]) = (&shape[2] * factors[0], &shape[3] * factors[1]);
+        let large = g.map(DType::F32, shape, |g, at| {
+            g.at(x, &[at[0].clone(), at[1].clone(), at[2].floor_div(factors[0]), at[3].floor_div(factors[1])])
+        });
+        let y = conv(g, large, 16, taps, pad);
+        g.output("y", y);
+        let plan = check(g, IMAGES, "map conv", "map conv");
+        assert!(matches!(&plan.graph.nodes[1].op, Op::Conv(conv) if conv.transposed == moves), "{}", plan.graph);
+    }
+}
+
+#[test]
 fn odd_depths_get_a_pitch_and_the_tail_stays_wide() {
     let g = &mut Graph::default();
     let x = text(g, 5);

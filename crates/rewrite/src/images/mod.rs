@@ -1,0 +1,52 @@
+//! Rewrites that give a convolutional network less to compute. They follow `inline`, so a matrix is a plain view.
+
+mod upsampling;
+
+use unstall_ir::{DType, Graph, Operand, Tensor};
+
+use crate::analysis::as_view;
+
+pub fn simplify(graph: &mut Graph) {
+    upsampling::fold_into_convolutions(graph);
+}
+
+/// A matrix that is a constant of floats, which no codes stand behind.
+struct Weights {
+    tensor: Tensor,
+    offset: i64,
+    /// The extent and the stride of each axis.
+    axes: Vec<(i64, i64)>,
+}
+
+impl Weights {
+    fn of(graph: &Graph, matrix: &Operand) -> Option<Self> {
+        let (value, index) = as_view(&matrix.expr)?;
+        let tensor = graph[value].constant.clone()?;
+        (tensor.dtype().computed() == DType::F32 && tensor.encoding().is_none()).then_some(())?;
+        let (offset, strides) = unstall_ir::Dim::flatten(&index, &graph[value].shape).affine(matrix.shape.len())?;
+        let axes = matrix.shape.iter().zip(strides).map(|(extent, stride)| extent.as_const().zip(stride.as_const()));
+        Some(Self { tensor, offset: offset.as_const()?, axes: axes.collect::<Option<_>>()? })
+    }
+
+    /// In row-major order.
+    fn numbers(&self) -> Vec<f32> {
+        let places = |axes: &[(i64, i64)]| {
+            axes.iter().fold(vec![0], |outer: Vec<i64>, &(extent, stride)| {
+                outer.into_iter().flat_map(|at| (0..extent).map(move |i| at + i * stride)).collect()
+            })
+        };
+        let (all, rows, row) = (self.tensor.to_f32(), places(&self.axes[..1]), places(&self.axes[1..]));
+        let (all, row) = (&all, &row);
+        rows.into_iter().flat_map(|start| row.iter().map(move |at| all[(self.offset + start + at) as usize])).collect()
+    }
+}
+
+/// New weights, which are computed when they are first read.
+fn derived(dtype: DType, shape: Vec<usize>, numbers: impl FnOnce() -> Vec<f32> + Send + 'static) -> Tensor {
+    use half::vec::HalfFloatVecExt;
+    Tensor::deferred(dtype, shape, move || match dtype {
+        DType::F16 => bytemuck::cast_slice(&Vec::<half::f16>::from_f32_slice(&numbers())).to_vec(),
+        DType::BF16 => bytemuck::cast_slice(&Vec::<half::bf16>::from_f32_slice(&numbers())).to_vec(),
+        _ => bytemuck::cast_slice(&numbers()).to_vec(),
+    })
+}
