@@ -7,7 +7,7 @@ use unstall_ir::{Conv, DType, Dim, Graph, NormKind, Op, Unary, ValueId};
 use crate::graphs::{calls, emit, setup, shape};
 
 /// A norm before and after the layer keeps its tensors in the arena, where their alignment is known.
-fn normalised(g: &mut Graph, x: ValueId) -> ValueId {
+pub fn normalised(g: &mut Graph, x: ValueId) -> ValueId {
     let norm = Op::Norm { kind: NormKind::Rms { epsilon: 1.0 }, axes: 1, input: g.operand(x) };
     g.compute(g[x].dtype, g[x].shape.clone(), norm)
 }

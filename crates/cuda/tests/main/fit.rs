@@ -3,8 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use rayon::prelude::*;
 use unstall_cuda::tune::{Bench, Way};
-use unstall_cuda_kernels::families::{attention, depthwise::Depthwise, gemm, recurrence::Recurrent};
+use unstall_cuda_kernels::families::{
+    attention, depthwise::Depthwise, gemm, group_norm::GroupNorm, recurrence::Recurrent,
+};
 use unstall_cuda_kernels::fitted::{Constants, trying};
 use unstall_cuda_kernels::launch::Target;
 use unstall_cuda_kernels::listing::Kernels;
@@ -15,7 +18,7 @@ use unstall_rewrite::Plan;
 use crate::gemm_graphs::{biased, convolve, linear};
 use crate::graphs::shape;
 use crate::harness::{Setup, compiler, gpu};
-use crate::{depthwise, recurrence};
+use crate::{image_layers, recurrence};
 
 /// The ranks, by today's estimates, of the candidates that are timed: the close ones, and some that should lose.
 const RANKS: [usize; 8] = [0, 1, 2, 3, 5, 8, 13, 21];
@@ -53,20 +56,20 @@ fn models() -> Vec<(Arc<Plan>, Vec<i64>)> {
         heads.output(&format!("y{depth}"), y);
     }
 
-    let mut filters = Graph::default();
-    let n = filters.dimension("n", 1, 1, 32);
-    let layers = [(56, 96, 7, 1), (14, 384, 7, 1), (112, 32, 3, 1), (56, 144, 3, 2), (28, 240, 5, 1), (32, 1280, 3, 1)];
-    for (side, channels, taps, stride) in layers {
-        depthwise::add_layer(&mut filters, DType::F16, shape![n, side, side], channels, [taps, stride, 1]);
-    }
-
     let mut cells = Graph::default();
     let n = cells.dimension("n", 1, 1, 64);
     for (cell, hidden) in [(recurrence::LSTM, 64), (recurrence::LSTM, 256), (Cell::Gru { resets_last: true }, 512)] {
         recurrence::add_layer(&mut cells, DType::F16, cell, &[false, true], [80.into(), n.clone()], hidden, false);
     }
-    let sizes = [vec![16, 128, 1024, 8192], vec![1, 4, 32], vec![77, 384, 1500, 4096], vec![1, 32], vec![1, 8, 64]];
-    [products, images, heads, filters, cells].iter().map(|graph| Setup::fp16().plan(graph)).zip(sizes).collect()
+    let sizes = [vec![16, 128, 1024, 8192], vec![1, 4, 32], vec![77, 384, 1500, 4096], vec![1, 8, 64]];
+    let layers = [image_layers::filters(), image_layers::group_norms(), image_layers::narrow_convolutions()];
+    let all = [products, images, heads, cells].into_iter().zip(sizes).chain(layers.map(|graph| (graph, vec![1])));
+    all.map(|(graph, sizes)| (Setup::fp16().plan(&graph), sizes)).collect()
+}
+
+/// The numbers that a variable lists, if it is set.
+fn listed(variable: &str) -> Option<Vec<usize>> {
+    Some(std::env::var(variable).ok()?.split(',').map(|number| number.parse().unwrap()).collect())
 }
 
 fn samples_file() -> String {
@@ -74,23 +77,26 @@ fn samples_file() -> String {
 }
 
 /// Writes the card's architecture and multiprocessors, then `model size step nanoseconds configuration` for each timing.
+/// `UNSTALL_FIT_MODELS` and `UNSTALL_FIT_RANKS` may list the models and the ranks to time.
 #[test]
 #[ignore = "scripts/fit runs it"]
 fn measure() {
     let (device, compiler) = (gpu().expect("there is a GPU"), compiler());
     let target = &device.target();
     let mut lines = format!("{} {}\n", target.arch, target.multiprocessors);
+    let (chosen, ranks) = (listed("UNSTALL_FIT_MODELS"), listed("UNSTALL_FIT_RANKS").unwrap_or(RANKS.into()));
     for (model, (plan, sizes)) in models().iter().enumerate() {
-        let (mut ways, mut names) = (Vec::new(), Vec::new());
-        for (symbols, rank) in sizes.chunks(1).flat_map(|size| RANKS.map(|rank| (size, rank))) {
+        if chosen.as_ref().is_some_and(|chosen| !chosen.contains(&model)) {
+            continue;
+        }
+        let way = |(symbols, rank): (_, usize)| {
             let prefer = |step: Step| Choice::best(step, rank + 1).pop();
             let kernels = Kernels::choose(plan, target, symbols, prefer).unwrap();
-            names.push((
-                symbols[0],
-                kernels.iter().map(|k| (k.steps().start, k.configuration.clone())).collect::<Vec<_>>(),
-            ));
-            ways.push(Way { symbols, kernels });
-        }
+            let names: Vec<_> = kernels.iter().map(|k| (k.steps().start, k.configuration.clone())).collect();
+            (Way { symbols, kernels }, (symbols[0], names))
+        };
+        let all: Vec<_> = sizes.chunks(1).flat_map(|size| ranks.iter().map(move |&rank| (size, rank))).collect();
+        let (ways, names): (Vec<_>, Vec<_>) = all.into_par_iter().map(way).unzip();
         let timings = Bench { device, plan, target, compiler: &compiler }.measure(ways).unwrap();
         for ((size, names), timing) in names.into_iter().zip(timings) {
             let tasks = timing.expect("every size fits").tasks;
@@ -178,5 +184,6 @@ fn refit() {
     descend::<gemm::Gemm>(&steps);
     descend::<attention::Heads>(&steps);
     descend::<Depthwise>(&steps);
+    descend::<GroupNorm>(&steps);
     descend::<Recurrent>(&steps);
 }

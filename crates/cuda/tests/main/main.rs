@@ -16,6 +16,7 @@ mod gemm_graphs;
 mod generated;
 mod graphs;
 mod harness;
+mod image_layers;
 mod large;
 mod map;
 mod packed;

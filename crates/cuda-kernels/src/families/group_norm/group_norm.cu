@@ -1,7 +1,10 @@
 // Group and instance norm of channels-last [images, pixels, channels], in f32.
 //
-// A block takes a slab of SLAB channels, which is whole groups of GROUP, over one part of an image's pixels. Each
-// thread has WIDTH channels of every ROWS-th pixel. The parts' moments meet in one of three ways:
+// A block takes a slab of SLAB channels, which is whole groups of GROUP, over one part of an image's pixels: the
+// parts take ROWS pixels in turn. A thread has WIDTH channels of HELD pixels at a time. Measuring goes backwards, and
+// applying forwards, so that each starts on what is still in the cache.
+//
+// The parts' moments meet in one of three ways:
 //   - with MEASURES and APPLIES, through the shared memory of a cluster of PARTS blocks, which may be one block;
 //   - with MEASURES alone, they are written to the scratch space,
 //   - and with APPLIES alone, read from it.
@@ -11,23 +14,25 @@ typedef Pack<f32, WIDTH> Values;
 // RUN neighbouring channels of a thread are always in one group.
 constexpr int COLUMNS = SLAB / WIDTH, ROWS = THREADS / COLUMNS, GROUPS = SLAB / GROUP, RUNS = WIDTH / RUN;
 constexpr bool FUSED = MEASURES && APPLIES;
+// Where warps outnumber the groups, SHARES of them divide a group's rows, and each gives moments of its own.
+constexpr int WARPS = THREADS / 32, SHARE_ROWS = ceil_div(ROWS, SHARES), SETS = PARTS * SHARES;
+constexpr int APART = PARTS * ROWS, BATCH = HELD * APART;
 
 // `squares` is the sum of squared distances from the mean.
 struct alignas(16) Moments { f32 count, mean, squares; };
 
-// The moments of `count` sets together, in every lane of a warp.
-template <class Get> DEVICE Moments merged(int count, Get get) {
+// The moments of COUNT sets together, in every lane of a warp.
+template <int COUNT, class Get> DEVICE Moments merged(Get get) {
+    if constexpr (COUNT == 1) return get(0);
+    Moments own[ceil_div(COUNT, 32)] = {};
     f32 total = 0, sum = 0, squares = 0;
-    for (int i = threadIdx.x % 32; i < count; i += 32) {
-        const Moments one = get(i);
-        total += one.count, sum += one.count * one.mean;
+    EACH(i, ceil_div(COUNT, 32)) {
+        if (32 * i + threadIdx.x % 32 < COUNT) own[i] = get(32 * i + threadIdx.x % 32);
+        total += own[i].count, sum += own[i].count * own[i].mean;
     }
     total = team_reduce<32>(total, Add());
     const f32 mean = team_reduce<32>(sum, Add()) / fmaxf(total, 1.f);
-    for (int i = threadIdx.x % 32; i < count; i += 32) {
-        const Moments one = get(i);
-        squares += one.squares + one.count * (one.mean - mean) * (one.mean - mean);
-    }
+    UNROLL for (const Moments& one : own) squares += one.squares + one.count * (one.mean - mean) * (one.mean - mean);
     return {total, mean, team_reduce<32>(squares, Add())};
 }
 
@@ -60,11 +65,11 @@ DEVICE void meet() { __syncthreads(); }
 DEVICE void send(Moments* local, u32, Moments x) { *local = x; }
 #endif
 
-extern "C" __global__ void CLUSTER __launch_bounds__(THREADS) group_norm(PARAMETERS) {
-    __shared__ float2 of_threads[ROWS][COLUMNS * RUNS], of_groups[GROUPS];
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT) group_norm(PARAMETERS) {
+    __shared__ float2 of_threads[ROWS][COLUMNS * RUNS | 1], of_groups[GROUPS];
     __shared__ f32 counts[ROWS];
     // Two sets, since a block may send its next moments while another still reads these.
-    __shared__ Moments of_parts[2][GROUPS][FUSED ? PARTS : 1];
+    __shared__ Moments of_parts[2][GROUPS][FUSED ? SETS : 1];
     release_successor();
     Io io(ARGUMENTS);
     const int column = threadIdx.x % COLUMNS, row = threadIdx.x / COLUMNS, warp = threadIdx.x / 32;
@@ -75,29 +80,28 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS) group_norm(PARAMET
     if (CLUSTERED) meet();
     if (!io.wait()) return;
 
-    const Index share = ceil_div<Index>(io.pixels, PARTS);
     int turn = 0;
     ROLLED for (u32 task = blockIdx.x; task < io.images * (CHANNELS / SLAB * PARTS); task += gridDim.x, turn ^= 1) {
         const u32 part = task % PARTS, image = task / (CHANNELS / SLAB * PARTS), channel = channel_of(task);
-        const Index first = part * share + row, end = row < ROWS ? lesser<Index>(io.pixels, (part + 1) * share) : 0;
+        const Index first = part * ROWS + row, end = row < ROWS ? io.pixels : 0;
         if (APPLIES && STEADY && task != blockIdx.x) weights = io.store_weights(0, 0, channel);
 
         Io::input_Loads held[HELD];
         const auto fetch = [&](Io::input_Loads (&loads)[HELD], Index from) {
-            EACH(h, HELD) if (from + h * ROWS < end) loads[h] = io.input_loads(image, from + h * ROWS, channel);
+            EACH(h, HELD) if (from + h * APART < end) loads[h] = io.input_loads(image, from + h * APART, channel);
         };
         const auto values = [&](const Io::input_Loads& loads, Index pixel) {
             return io.input_with(image, pixel, channel, 0, io.input_weights(image, pixel, channel), loads);
         };
         // The last batch is the first of the next pass, so a short part is read once.
-        Index from = first;
+        Index from = first + (MEASURES ? greater<Index>(io.pixels - 1, 0) / BATCH * BATCH : 0);
         fetch(held, from);
 #if MEASURES
         Sums sums;
         ROLLED while (true) {
-            EACH(h, HELD) if (from + h * ROWS < end) sums.add(values(held[h], from + h * ROWS));
-            if (from + HELD * ROWS >= end) break;
-            fetch(held, from += HELD * ROWS);
+            EACH(h, HELD) if (from + h * APART < end) sums.add(values(held[h], from + h * APART));
+            if (from == first) break;
+            fetch(held, from -= BATCH);
         }
         if (row < ROWS) {
             const f32 inverse = 1.f / fmaxf(sums.count, 1.f);
@@ -108,27 +112,32 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS) group_norm(PARAMET
             }
         }
         __syncthreads();
-        ROLLED for (int group = warp; group < GROUPS; group += THREADS / 32) {
-            const Moments own = merged(ROWS * (GROUP / RUN), [&](u32 i) {
-                const float2 one = of_threads[i / (GROUP / RUN)][group * (GROUP / RUN) + i % (GROUP / RUN)];
-                return Moments{counts[i / (GROUP / RUN)], one.x, one.y};
+#pragma unroll 2
+        for (u32 job = warp; job < GROUPS * SHARES; job += WARPS) {
+            const u32 group = job / SHARES, set = part * SHARES + job % SHARES;
+            const Moments own = merged<SHARE_ROWS * (GROUP / RUN)>([&](u32 i) {
+                const u32 at = job % SHARES * SHARE_ROWS + i / (GROUP / RUN);
+                if (at >= ROWS) return Moments{};
+                const float2 one = of_threads[at][group * (GROUP / RUN) + i % (GROUP / RUN)];
+                return Moments{counts[at], one.x, one.y};
             });
 #if APPLIES
-            if (threadIdx.x % 32 < PARTS) send(&of_parts[turn][group][part], threadIdx.x % 32, own);
+            if (threadIdx.x % 32 < PARTS) send(&of_parts[turn][group][set], threadIdx.x % 32, own);
 #else
-            if (threadIdx.x % 32 == 0) ((Moments*)scratch)[(i64(task / PARTS) * GROUPS + group) * PARTS + part] = own;
+            if (threadIdx.x % 32 == 0) ((Moments*)scratch)[(i64(task / PARTS) * GROUPS + group) * SETS + set] = own;
 #endif
         }
 #endif
         meet();
 #if APPLIES
-        ROLLED for (int group = warp; group < GROUPS; group += THREADS / 32) {
+#pragma unroll 2
+        for (int group = warp; group < GROUPS; group += WARPS) {
 #if MEASURES
             const Moments* parts = of_parts[turn][group];
 #else
-            const Moments* parts = (Moments*)scratch + (i64(task / PARTS) * GROUPS + group) * PARTS;
+            const Moments* parts = (Moments*)scratch + (i64(task / PARTS) * GROUPS + group) * SETS;
 #endif
-            const Moments all = PARTS == 1 ? *parts : merged(PARTS, [&](int i) { return parts[i]; });
+            const Moments all = merged<SETS>([&](int i) { return parts[i]; });
             if (threadIdx.x % 32 == 0) of_groups[group] = {all.mean, rsqrtf(all.squares / all.count + EPSILON)};
         }
         __syncthreads();
@@ -136,15 +145,14 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS) group_norm(PARAMET
         EACH(r, RUNS) own[r] = of_groups[(column * WIDTH + r * RUN) / GROUP];
         ROLLED while (true) {
             EACH(h, HELD) {
-                const Index pixel = from + h * ROWS;
+                const Index pixel = from + h * APART;
                 if (pixel >= end) break;
                 Values x = values(held[h], pixel);
                 EACH(i, WIDTH) x[i] = (x[i] - own[i / RUN].x) * own[i / RUN].y;
                 if (!STEADY) weights = io.store_weights(image, pixel, channel);
                 io.store_with(image, pixel, channel, x, weights, io.store_loads(image, pixel, channel));
             }
-            from += MEASURES ? -HELD * ROWS : HELD * ROWS;
-            if (from < first || from >= end) break;
+            if ((from += BATCH) >= end) break;
             fetch(held, from);
         }
 #endif

@@ -6,69 +6,93 @@ use unstall_rewrite::Place;
 use super::power_of_two;
 use crate::emit::access::{Access, most_copies};
 use crate::emit::{Emitter, Points, constants, index_of};
+use crate::fitted::{fitted, together};
 use crate::launch::Launch;
-use crate::{Entry, Error, Family, Step, sole};
+use crate::{Entry, Error, Family, Step};
 
 /// The most blocks that every card with clusters allows in one.
 const CLUSTER: i64 = 8;
-/// Up to this many packs a thread, one block beats a cluster, and a cluster beats two launches. On an H100, 6 packs
-/// took 4.9 µs in one block and 5.8 in four; 10 packs in a cluster took 14.8 µs, and 10.8 as two launches.
-const FUSED_PACKS: i64 = 6;
+/// The most moments of one group that a warp merges.
+const MOST_SETS: i64 = 160;
 /// The most elements that one block of `norm.cu` keeps in its registers.
 const LONG_ROW: i64 = 16384;
+/// The threads of a block, and the packs that each has in flight.
+const BLOCKS: [(i64, i64); 5] = [(256, 8), (512, 8), (256, 4), (512, 4), (1024, 4)];
+/// The packs in flight on a multiprocessor, if they take a quarter of its registers.
+const RESIDENT_PACKS: i64 = 4096;
+/// What a block may declare statically.
+const SHARED_BYTES: i64 = 47 << 10;
 
-/// The node as `[images, pixels, channels]`, cut into slabs of channels.
+/// The node as `[images, pixels, channels]`.
 struct Layout {
     points: Points,
     channels: i64,
     group: i64,
+    /// The channels of a thread, and how many neighbours among them are always in one group.
     width: i64,
-    slab: i64,
-    threads: i64,
+    run: i64,
+    element_bytes: i64,
 }
 
 constants! {
     struct Constants {
         epsilon: f32, index: DType,
-        channels: i64, group: i64, width: i64, run: i64, slab: i64, parts: i64, held: i64,
+        channels: i64, group: i64, width: i64, run: i64, slab: i64, parts: i64, shares: i64, held: i64, resident: i64,
         measures: bool, applies: bool, clustered: bool, steady: bool,
     }
 }
 
 pub const FAMILY: Entry = Entry::of::<GroupNorm>();
 
-#[derive(Debug)]
-pub struct GroupNorm;
+/// See `group_norm.cu`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GroupNorm {
+    slab: i64,
+    parts: i64,
+    threads: i64,
+    held: i64,
+    /// Whether one launch does it all.
+    fused: bool,
+}
 
 impl Family for GroupNorm {
     const NAME: &'static str = "group_norm";
     const KIND: crate::Kind = crate::Kind::Special;
 
     fn candidates(step: Step) -> Vec<Self> {
-        sole(Self, passes(step).is_some())
+        let Some(layout) = Layout::new(step) else { return vec![] };
+        let (card, most_parts) =
+            (i64::from(step.target.multiprocessors), if step.target.arch >= 90 { CLUSTER } else { 1 });
+        let mut all = Vec::new();
+        for slab in layout.slab_widths() {
+            for (threads, held) in BLOCKS {
+                let one = Self { slab, parts: 1, threads, held, fused: true };
+                let clusters = (0..).map(|doublings| 1 << doublings).take_while(|&parts| parts <= most_parts);
+                all.extend(clusters.map(|parts| Self { parts, ..one }));
+                for blocks in [card, card * one.resident()] {
+                    // Few distinct numbers make few kernels.
+                    let parts = (blocks / step.typical(&layout.slabs(slab))).clamp(1, MOST_SETS / one.shares(&layout));
+                    let coarse = (power_of_two(parts) / 8).max(1);
+                    all.push(Self { parts: parts / coarse * coarse, fused: false, ..one });
+                }
+            }
+        }
+        all.dedup();
+        all.retain(|own| own.fits(&layout));
+        all
+    }
+
+    fn estimates(step: Step, candidates: &[Self]) -> Vec<f64> {
+        let layout = Layout::new(step).expect("there were candidates");
+        let [images, pixels] = [0, 1].map(|axis| step.typical(&layout.points.shape[axis]));
+        candidates.iter().map(|own| own.nanoseconds(step, &layout, images, pixels)).collect()
     }
 
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
-        let (layout, parts, fused) = passes(step).expect("it was a candidate");
-        let passes: &[_] = if fused { &[(true, true)] } else { &[(true, false), (false, true)] };
-        Ok(passes.iter().filter_map(|&(measures, applies)| layout.launch(step, parts, measures, applies)).collect())
+        let layout = Layout::new(step).expect("it was a candidate");
+        let passes: &[_] = if self.fused { &[(true, true)] } else { &[(true, false), (false, true)] };
+        Ok(passes.iter().filter_map(|&(measures, applies)| self.launch(step, &layout, measures, applies)).collect())
     }
-}
-
-/// The layout, the blocks that share a slab, and whether one launch does it all.
-fn passes(step: Step) -> Option<(Layout, i64, bool)> {
-    let sector = Layout::new(step, 32)?;
-    let card = i64::from(step.target.multiprocessors);
-    let most_parts = if step.target.arch >= 90 { CLUSTER } else { 1 };
-    let (slabs, packs) = (step.typical(&sector.slabs()), sector.packs(step));
-    let wanted = if packs <= FUSED_PACKS { 1 } else { power_of_two(packs / 2) };
-    let parts = wanted.min(most_parts).min(power_of_two(2 * card / slabs));
-    if packs <= FUSED_PACKS * parts || slabs >= 4 * card {
-        return Some((sector, parts, true));
-    }
-    let line = Layout::new(step, 128)?;
-    let parts = power_of_two(line.packs(step) / 4).min(power_of_two(2 * card / step.typical(&line.slabs()))).min(128);
-    Some((line, parts, false))
 }
 
 /// The points, and the channels of a group, if the node's rows take turns in memory.
@@ -103,38 +127,93 @@ fn one_group(step: Step, axes: usize) -> Option<(Points, i64)> {
 }
 
 impl Layout {
-    /// With slabs of at least `bytes` a pixel, where the channels allow.
-    fn new(step: Step, bytes: i64) -> Option<Self> {
+    fn new(step: Step) -> Option<Self> {
         let Op::Norm { kind: NormKind::Standard { .. }, axes, input } = &step.node().op else { return None };
         let load = Access::main_load(step, [&input.expr]).filter(|_| input.expr.dtype() == DType::F32)?;
         let (points, group) = interleaved_groups(step, *axes, &load).or_else(|| one_group(step, *axes))?;
         let channels = points.shape[2].as_const()?;
         let width =
             (load.width(&points).min(most_copies(step.node().exprs())) as i64).min(1 << channels.trailing_zeros());
-        let unit = group * width / width.min(1 << group.trailing_zeros());
-        let fills = |slab: &i64| channels % slab == 0 && slab * load.element_bytes as i64 >= bytes;
-        let slab = (1..=channels / unit).map(|units| units * unit).find(fills).unwrap_or(channels);
-        let layout = Self { points, channels, group, width, slab, threads: 256 };
-        let fits = slab / width <= layout.threads && slab / group <= 64;
-        (fits && index_of(&(layout.slabs() * 128)) == DType::I32 && layout.slabs().max_value() <= 1 << 16)
-            .then_some(layout)
+        let (run, element_bytes) = (width.min(1 << group.trailing_zeros()), load.element_bytes as i64);
+        Some(Self { points, channels, group, width, run, element_bytes })
     }
 
-    fn slabs(&self) -> Dim {
-        &self.points.shape[0] * (self.channels / self.slab)
+    /// The fewest channels that are whole groups and packs, and fill a sector, half a line, a line and two.
+    fn slab_widths(&self) -> Vec<i64> {
+        let unit = self.group * self.width / self.run;
+        let least = |bytes: i64| {
+            let fills = |slab: &i64| self.channels % slab == 0 && slab * self.element_bytes >= bytes;
+            (1..=self.channels / unit).map(|units| units * unit).find(fills).unwrap_or(self.channels)
+        };
+        let mut widths = Vec::from([32, 64, 128, 256].map(least));
+        widths.dedup();
+        widths.retain(|&slab| slab / self.group <= 64 && self.slabs(slab).max_value() <= 1 << 16);
+        widths
     }
 
-    /// The typical packs of a thread, if one block took a slab.
-    fn packs(&self, step: Step) -> i64 {
-        (step.typical(&self.points.shape[1]) - 1) / (self.threads / (self.slab / self.width)) + 1
+    fn slabs(&self, slab: i64) -> Dim {
+        &self.points.shape[0] * (self.channels / slab)
+    }
+}
+
+impl GroupNorm {
+    /// Blocks on a multiprocessor.
+    fn resident(self) -> i64 {
+        RESIDENT_PACKS / self.threads / self.held
     }
 
-    fn launch(&self, step: Step, parts: i64, measures: bool, applies: bool) -> Option<Launch> {
-        let (node, &Self { ref points, channels, group, width, slab, threads }) = (step.node(), self);
+    /// The pixels that a block takes at once.
+    fn rows(self, layout: &Layout) -> i64 {
+        self.threads / (self.slab / layout.width)
+    }
+
+    /// The warps for each group.
+    fn shares(self, layout: &Layout) -> i64 {
+        (self.threads / 32 / (self.slab / layout.group)).clamp(1, self.rows(layout).max(1))
+    }
+
+    fn fits(self, layout: &Layout) -> bool {
+        let sets = if self.fused { self.parts * self.shares(layout) } else { 1 };
+        let shared =
+            self.rows(layout) * ((self.slab / layout.run | 1) * 8 + 4) + self.slab / layout.group * (32 * sets + 8);
+        self.rows(layout) > 0 && sets <= MOST_SETS && shared <= SHARED_BYTES
+    }
+
+    fn nanoseconds(self, step: Step, layout: &Layout, images: i64, pixels: i64) -> f64 {
+        let (card, rows) = (i64::from(step.target.multiprocessors), self.rows(layout));
+        let (blocks, packs) =
+            (images * (layout.channels / self.slab) * self.parts, (pixels - 1) / (self.parts * rows) + 1);
+        let [each, waves] = [card, card * self.resident()].map(|at_once| ((blocks - 1) / at_once + 1) as f64);
+        let batches = ((packs - 1) / self.held + 1) as f64;
+        // A slab's piece of a pixel takes whole sectors, and a part of a line costs more than its share.
+        let piece = (self.slab * layout.element_bytes + 31) / 32 * 32;
+        let bytes = (packs * rows).min(pixels) as f64 * (piece as f64 + fitted("group_norm_piece", 16.0));
+        let passes = if self.fused { 3.0 - 1.0 / batches } else { 3.0 };
+        let moving = together([
+            passes * bytes * each * fitted("group_norm_byte", 0.018),
+            passes * bytes * blocks as f64 / card as f64 * fitted("group_norm_cached_byte", 0.028),
+        ]);
+        let warps = self.threads as f64 / 32.0;
+        let merges = (self.slab / layout.group) as f64 / warps;
+        let waits = (passes - 1.0) * batches * fitted("group_norm_batch", 300.0)
+            + fitted("group_norm_block", 600.0)
+            + fitted("group_norm_warp", 10.0) * warps * each / waves
+            + fitted("group_norm_merge", 400.0) * merges.ceil();
+        let meeting = match (self.fused, self.parts) {
+            (true, 1) => 0.0,
+            (true, parts) => {
+                waves * (fitted("group_norm_cluster", 500.0) + fitted("group_norm_part", 50.0) * parts as f64)
+            }
+            _ => fitted("group_norm_launch", 2000.0),
+        };
+        moving + waves * waits + meeting
+    }
+
+    fn launch(self, step: Step, layout: &Layout, measures: bool, applies: bool) -> Option<Launch> {
+        let (node, &Layout { ref points, channels, group, width, run, .. }) = (step.node(), layout);
         let Op::Norm { kind: NormKind::Standard { epsilon }, ref input, .. } = node.op else { return None };
-        let (fused, mut io) = (measures && applies, Emitter::new(step));
-        let copies = most_copies(node.exprs()) as i64 / width;
-        let held = power_of_two((self.packs(step) - 1) / parts + 1).clamp(4, if fused { 8 } else { 4 }).min(2 * copies);
+        let (Self { slab, parts, threads, fused, .. }, mut io) = (self, Emitter::new(step));
+        let (held, shares) = (self.held.min(2 * most_copies(node.exprs()) as i64 / width), self.shares(layout));
         let varies = |part: &unstall_ir::Expr| match part.kind() {
             Kind::Load { value, offset, .. } if step.plan.places[value.index()] == Place::Weight => {
                 offset.substitute(&points.index).axis_mask() & 3 != 0
@@ -147,10 +226,12 @@ impl Layout {
             channels,
             group,
             width,
-            run: width.min(1 << group.trailing_zeros()),
+            run,
             slab,
             parts,
+            shares,
             held,
+            resident: self.resident(),
             measures,
             applies,
             clustered: fused && parts > 1,
@@ -161,12 +242,15 @@ impl Layout {
         io.operand("input", &input.expr, points, width as usize);
         io.stores("store", if applies { &node.stores } else { &[] }, points, width as usize);
         if !fused {
-            io.scratch(self.slabs() * (slab / group * parts * 16));
+            io.scratch(layout.slabs(slab) * (slab / group * parts * shares * 16));
         }
         Some(Launch {
-            max_blocks: step.grid(&(self.slabs() * parts)).next_multiple_of(parts as u32),
+            max_blocks: step.grid(&(layout.slabs(slab) * parts)).next_multiple_of(parts as u32),
             cluster: if fused && parts > 1 { parts as u32 } else { 0 },
-            detail: format!("{slab} channels in {parts} parts{}", if fused { "" } else { ", two passes" }),
+            detail: format!(
+                "{slab} channels in {parts} parts of {threads}x{held}{}",
+                if fused { "" } else { ", two passes" }
+            ),
             ..io.finish("group_norm.cu", "group_norm", threads as u32)
         })
     }

@@ -1,0 +1,86 @@
+//! Layers of convolutional networks at the sizes that they are deployed at, for fitting estimates. Each graph has one
+//! size, the batch.
+
+use unstall_ir::{DType, Dim, Graph, NormKind, Op, Unary, ValueId};
+
+use crate::depthwise::{self, normalised};
+use crate::gemm_graphs::{Window, convolve, weights};
+use crate::graphs::{emit, shape};
+
+/// Adds a layer between two norms, which keep its tensors in the arena and leave the caches as a network would.
+fn add(g: &mut Graph, shape: Vec<Dim>, layer: impl FnOnce(&mut Graph, ValueId) -> ValueId) {
+    let x = g.input("x", DType::F16, shape);
+    let x = normalised(g, x);
+    let y = layer(g, x);
+    let y = normalised(g, y);
+    emit(g, y);
+}
+
+pub fn group_norms() -> Graph {
+    let mut g = Graph::default();
+    let n = g.dimension("n", 1, 1, 1);
+    let small = [(2, 64, 40), (2, 256, 40), (2, 1024, 20), (2, 4096, 10), (2, 4096, 30), (2, 15360, 10)];
+    let layers = small.into_iter().chain([(1, 16384, 16), (1, 262_144, 4)]).map(|layer| (layer, 32));
+    for ((images, pixels, group), groups) in layers.chain([((1, 32000, 1), 512)]) {
+        let whole = shape![&n * images, pixels, groups * group];
+        add(&mut g, whole.clone(), |g, x| {
+            let x = g.reshape(x, shape![whole[0], pixels, groups, group]);
+            let input = g.permuted(x, &[0, 2, 1, 3]);
+            let kind = NormKind::Standard { epsilon: 1e-5 };
+            let y = g.compute(DType::F32, input.shape.clone(), Op::Norm { kind, axes: 2, input });
+            let [scale, bias] = [(); 2].map(|()| weights(g, DType::F32, &[(groups * group) as usize]));
+            g.map(DType::F16, whole, |g, at| {
+                let y = g.at(y, &shape![at[0], at[2].floor_div(group), at[1], at[2].modulo(group)]);
+                let y = y * g.at(scale, &at[2..]) + g.at(bias, &at[2..]);
+                y.unary(Unary::Sigmoid) * y
+            })
+        });
+    }
+    g
+}
+
+/// Convolutions of few channels.
+pub fn narrow_convolutions() -> Graph {
+    let mut g = Graph::default();
+    let n = g.dimension("n", 1, 1, 1);
+    // The images, their extents and channels, then the columns, taps, stride and dilation.
+    let layers: [(i64, &[i64], i64, usize, [i64; 3]); 12] = [
+        (1, &[128_000], 32, 32, [11, 1, 3]),
+        (1, &[32_000], 64, 64, [7, 1, 1]),
+        (1, &[8_000], 128, 128, [7, 1, 5]),
+        (1, &[640, 640], 8, 16, [3, 2, 1]),
+        (2, &[184, 320], 16, 16, [3, 1, 1]),
+        (2, &[184, 320], 32, 64, [3, 2, 1]),
+        (1, &[80, 80], 32, 32, [3, 1, 1]),
+        (2, &[92, 160], 80, 80, [3, 1, 1]),
+        (1, &[40, 40], 64, 64, [3, 1, 1]),
+        (1, &[20, 20], 128, 128, [3, 1, 1]),
+        (32, &[56, 56], 64, 64, [3, 1, 1]),
+        (16, &[224, 224], 8, 64, [7, 2, 1]),
+    ];
+    for (images, extents, channels, columns, [taps, stride, dilation]) in layers {
+        let windows: Vec<Window> = vec![(taps, stride, dilation, (taps / 2 * dilation).into()); extents.len()];
+        let shape = [shape![&n * images], extents.iter().map(|&size| size.into()).collect(), shape![channels]].concat();
+        add(&mut g, shape, |g, x| convolve(g, x, columns, &windows, false));
+    }
+    g
+}
+
+pub fn filters() -> Graph {
+    let mut g = Graph::default();
+    let n = g.dimension("n", 1, 1, 1);
+    for (images, side, channels, taps, stride) in [
+        (32, 56, 96, 7, 1),
+        (32, 14, 384, 7, 1),
+        (32, 112, 32, 3, 1),
+        (32, 112, 96, 3, 2),
+        (32, 28, 240, 5, 1),
+        (32, 14, 672, 5, 2),
+        (32, 7, 1152, 5, 1),
+        (1, 128, 256, 3, 1),
+        (1, 32, 1280, 3, 1),
+    ] {
+        depthwise::add_layer(&mut g, DType::F16, shape![&n * images, side, side], channels, [taps, stride, 1]);
+    }
+    g
+}
