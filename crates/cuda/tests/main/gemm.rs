@@ -94,6 +94,15 @@ fn every_kind_of_tile_on_a_product() {
 }
 
 #[test]
+fn every_kind_of_shape_on_mma() {
+    let (graph, setup) = (feed_forward(DType::F16, 40, 520), Setup::fp16().mma());
+    let Some(device) = gpu().filter(|device| device.target().arch >= 80) else { return };
+    let shapes = "128x256w64x64r1 96x192/2w48x96r1 64x96/4w32x96r1 64x64w32x32r3 32x32/4w16x32r2";
+    let listing = listing_of::<Gemm>(&setup.plan(&graph), &setup.target(&small(&device.target())), shapes);
+    Rig::new(device, listing).check(&graph, &rows(&graph), setup.tolerance);
+}
+
+#[test]
 fn large_tiles_take_turns_and_share_their_weights() {
     let graph = feed_forward(DType::F16, 40, 520);
     check_tiles(&graph, "128x160ap 128x96a 128x256p 128x256wp1 128x96w", &rows(&graph));

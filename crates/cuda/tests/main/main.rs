@@ -20,6 +20,7 @@ mod image_layers;
 mod large;
 mod map;
 mod packed;
+mod parts;
 mod product;
 mod recurrence;
 mod reduce;

@@ -13,6 +13,12 @@
 // The line of a tile that holds a column: see gemm_epilogue.cuh.
 DEVICE u32 line_of(u32 column) { return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2; }
 
+// The lines of a column in one step: see gemm_parts.cuh.
+#ifndef IN_PARTS
+#define IN_PARTS false
+#endif
+constexpr int LINES_EACH = IN_PARTS ? 2 : 1;
+
 #ifdef CODE_BITS
 #define CODED true
 enum class Levels { Integers, Table, E4m3, E5m2 };
@@ -132,7 +138,7 @@ template <u32 COLUMNS, u32 TEAM> DEVICE void widen_tile(const Chunk* records, Ch
 #else
 #define CODED false
 #define EXACT false
-constexpr int RECORD = RECORD_COLUMNS * LINE;
+constexpr int RECORD = RECORD_COLUMNS * LINES_EACH * LINE;
 #endif
 
 // The chunks of one step of so many columns, a multiple of RECORD_COLUMNS.

@@ -29,10 +29,14 @@ static_assert(SPLIT_K == 1 || (STACK == 1 && TEAMS == 1 && !PAIRED && STRIPE == 
 static_assert(!CODED || !GATHERED);
 static_assert(!GUARDED || STRIPE == TILES_ACROSS);
 
-#if GATHERED
+#if GATHERED || IN_PARTS
 #include "gemm_groups.cuh"
 #include "gemm_image.cuh"
+#else
+constexpr int SHIFT_LINES = 0;
+#endif
 
+#if GATHERED
 struct Loader : Gatherer<WARPGROUP> {
     static constexpr int ARRIVALS = WARPGROUP;
 
@@ -45,8 +49,6 @@ struct Loader : Gatherer<WARPGROUP> {
     }
 };
 #else
-constexpr int SHIFT_LINES = 0;
-
 struct Loader {
     static constexpr int ARRIVALS = 1, PER_CHUNK = 16 / sizeof(Element);
     u32 first;
@@ -65,7 +67,7 @@ struct Loader {
 #endif
 
 struct Stage {
-    Chunk a[(TILE_M + (SHIFTS > 1 ? 8 : 0)) * LINE], b[SHIFTS][TILE_N * LINE];
+    Chunk a[(TILE_M + (SHIFTS > 1 ? 8 : 0)) * LINE], b[SHIFTS][LINES_EACH * TILE_N * LINE];
 };
 
 struct Shared {
@@ -257,7 +259,7 @@ struct Block {
 #if SPLIT_K > 1
             reduce(warp, round % 2, corner_of(tile + clusters).row + warp * 16 < rows, acc[0]);
 #endif
-#if GATHERED
+#if GATHERED || IN_PARTS
             separate_groups<WARPGROUP>(io, slab, first_row, rows, acc[0]);
 #endif
             slab.finish(io, acc[0]);
@@ -268,6 +270,9 @@ struct Block {
     template <int PARTS, class Meanwhile>
     DEVICE void multiply(Cursor<STAGES>& at, const Turns<TEAMS>& turns, Sum (&acc)[STACK][GROUPS * 16],
                          Meanwhile meanwhile) const {
+#if IN_PARTS
+        multiply_parts(s.ring, s.stages, at, steps, 16 * warp, acc[0]);
+#else
         const auto issue = [&](u32 stage, bool accumulate) {
             const Descriptor a = descriptor(shared_address(s.stages[stage].a + group_row() * LINE));
             const Descriptor b = descriptor(shared_address(s.stages[stage].b));
@@ -278,6 +283,7 @@ struct Block {
             }
         };
         multiply_stages<GATHERED, PARTS>(s.ring, at, steps, turns, acc, issue, meanwhile);
+#endif
     }
 
 #if SPLIT_K > 1

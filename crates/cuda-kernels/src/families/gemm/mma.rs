@@ -1,14 +1,17 @@
-//! Writes `gemm_mma.cu`, for a product with packed weights or for two batches of matrices.
+//! Writes `gemm_mma.cu`, for a product with packed weights or for two batches of matrices: its shapes, and what each costs.
 
-use unstall_ir::{Dim, Op};
+use std::fmt;
+
+use unstall_ir::Dim;
 
 use super::batches::Batches;
 use super::epilogue::Epilogue;
 use super::product::Product;
-use super::weights::Weights;
-use super::{GROUP, LINE_BYTES, image};
+use super::{GROUP, LINE_BYTES, depth_of, image, wgmma};
 use crate::Step;
+use crate::device::shared_room;
 use crate::emit::{Emitter, constants};
+use crate::fitted::{fitted, together};
 use crate::launch::Launch;
 
 constants! {
@@ -17,76 +20,239 @@ constants! {
         tile_n: i64,
         warp_m: i64,
         warp_n: i64,
+        resident: i64,
         stages: i64,
+        held_stages: i64,
         shared_bytes: i64,
         gathered: bool,
+        guarded: bool,
+        /// Whether what the stores load is fetched before the products, and not after them.
+        fetches_first: bool,
+        most_upcoming_bytes: i64,
         /// Of packed weights.
         steps: Option<i64>,
     }
 }
 
-/// The rows and columns of a block's tile, and of a warp's part of it.
-const TILES: [[i64; 4]; 6] =
-    [[128, 128, 32, 64], [128, 64, 32, 32], [64, 64, 32, 32], [128, 32, 32, 32], [64, 32, 16, 32], [32, 64, 16, 32]];
+/// The rows and columns of a block's tile and of a warp's part of it, and the warps that share the depth.
+const TILES: [[i64; 5]; 24] = [
+    [256, 128, 64, 64, 1],
+    [128, 256, 64, 64, 1],
+    [192, 128, 48, 64, 1],
+    [128, 192, 32, 96, 1],
+    [96, 192, 48, 96, 2],
+    [128, 128, 64, 64, 1],
+    [128, 128, 64, 64, 2],
+    [128, 128, 32, 64, 1],
+    [128, 96, 32, 96, 1],
+    [128, 96, 32, 96, 2],
+    [96, 128, 48, 64, 2],
+    [128, 64, 32, 64, 1],
+    [128, 64, 32, 64, 2],
+    [128, 64, 32, 32, 1],
+    [64, 128, 32, 64, 1],
+    [64, 128, 32, 64, 2],
+    [96, 64, 48, 32, 2],
+    [64, 96, 32, 96, 4],
+    [64, 64, 32, 32, 1],
+    [64, 64, 32, 32, 2],
+    [128, 32, 32, 32, 1],
+    [64, 32, 32, 32, 4],
+    [32, 64, 32, 32, 4],
+    [32, 32, 16, 32, 4],
+];
+const MOST_STAGES: i64 = 8;
+/// What a thread needs besides its sums, its fragments and its rows of the image.
+const WORKING_REGISTERS: i64 = 28;
+/// The most weights that one block brings into the L2 cache for the next product.
+const MOST_UPCOMING_BYTES: i64 = 96 << 10;
+/// Their L2 caches have 6 MB at most, which the product in hand needs.
+const SMALL_CACHE_ARCHS: [u32; 3] = [75, 86, 87];
 
-/// Makes the largest tile reach 250 TFLOP/s on the 132 multiprocessors of an H100, about as it does there.
-const NANOSECONDS_PER_UNIT: f64 = 0.000_53;
-
-/// The tiles that fit the card, and whose columns `suit`.
-pub fn tiles(step: Step, suit: impl Fn(i64) -> bool) -> Vec<[i64; 4]> {
-    TILES.into_iter().filter(|&tile| suit(tile[1]) && stages(step, tile) >= 2).collect()
+/// Prints as `128x64/2w32x64r2`.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    m: i64,
+    n: i64,
+    warp_m: i64,
+    warp_n: i64,
+    split: i64,
+    /// Blocks that fit on a multiprocessor.
+    resident: i64,
 }
 
-pub fn packed(step: Step, product: &Product, tile: [i64; 4]) -> Launch {
+impl Shape {
+    fn warps(self) -> i64 {
+        self.m / self.warp_m * (self.n / self.warp_n) * self.split
+    }
+
+    /// Of one thread.
+    fn registers(self) -> i64 {
+        (2048 / (self.warps() * self.resident) / 8 * 8).min(255)
+    }
+}
+
+impl fmt::Debug for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let split = if self.split > 1 { format!("/{}", self.split) } else { String::new() };
+        write!(f, "{}x{}{split}w{}x{}r{}", self.m, self.n, self.warp_m, self.warp_n, self.resident)
+    }
+}
+
+/// A product, which has no `Product` if it is one of two batches.
+pub struct Problem<'a> {
+    step: Step<'a>,
+    product: Option<&'a Product>,
+    /// The typical ones.
+    steps: i64,
+    /// Of a column in one step, as it is loaded.
+    column_bytes: i64,
+    coded: bool,
+    /// The lines of a column in one step, as they are multiplied.
+    parts: i64,
+}
+
+impl<'a> Problem<'a> {
+    pub fn new(step: Step<'a>, product: Option<&'a Product>) -> Self {
+        let (node, weights) = (step.node(), product.map(|product| &product.weights));
+        let size = step.plan.graph.factor_type(node.op.operands()[0]).size() as i64;
+        let steps = || (step.typical(&Dim::product(depth_of(node))).saturating_mul(size) - 1) / LINE_BYTES + 1;
+        Self {
+            step,
+            product,
+            steps: weights.map_or_else(steps, |weights| weights.steps()),
+            column_bytes: weights.map_or(LINE_BYTES, |weights| weights.column_bytes()),
+            coded: weights.is_some_and(|weights| weights.coding().is_some()),
+            parts: 1 + i64::from(weights.is_some_and(|weights| weights.parts.is_some())),
+        }
+    }
+
+    /// Those that fit the card and the weights.
+    pub fn shapes(&self) -> Vec<Shape> {
+        let each = |[m, n, warp_m, warp_n, split]: [i64; 5]| {
+            [1, 2, 3, 4].map(|resident| Shape { m, n, warp_m, warp_n, split, resident })
+        };
+        let fits = |shape: &Shape| {
+            let (stages, _, bytes) = self.stages(*shape);
+            self.product.is_none_or(|product| product.weights.suit(shape.n))
+                && self.spare_registers(*shape) >= 0
+                && stages >= 2
+                && bytes <= shared_room(self.step.target, shape.resident)
+        };
+        TILES.into_iter().flat_map(each).filter(fits).collect()
+    }
+
+    /// The registers of what a warp multiplies at one time.
+    fn fragments(&self, shape: Shape) -> i64 {
+        (shape.warp_m + shape.warp_n) / 4 * self.parts
+    }
+
+    fn spare_registers(&self, shape: Shape) -> i64 {
+        let rows = shape.m / (4 * shape.warps()) * self.product.map_or(0, |product| 1 + product.axes.len() as i64);
+        let working = WORKING_REGISTERS + if self.coded || self.product.is_none() { 24 } else { 0 };
+        shape.registers() - shape.warp_m * shape.warp_n / 32 - 2 * self.fragments(shape) - rows - working
+    }
+
+    /// The length of the ring, the stages of it that are ever filled, and the bytes of shared memory.
+    fn stages(&self, shape: Shape) -> (i64, i64, i64) {
+        let stage = shape.m * LINE_BYTES + shape.n * self.column_bytes;
+        let widened = if self.coded { shape.n * LINE_BYTES } else { 0 };
+        let most = ((shared_room(self.step.target, shape.resident) - widened) / stage).min(MOST_STAGES);
+        let all_at_once = self.product.is_some() && self.steps <= most;
+        let (stages, held) = if all_at_once { (self.steps + 1, self.steps) } else { (most, most) };
+        (stages, held, (held * stage + widened).max(4 * shape.m * shape.n * (shape.split - 1)))
+    }
+
+    /// The tiles of the busiest multiprocessor, and the share of the others that is as busy.
+    fn turns(&self, epilogue: &Epilogue, shape: Shape) -> (i64, f64) {
+        let tiles = epilogue.tiles(|size| self.step.typical(size), shape.m, shape.n);
+        let multiprocessors = i64::from(self.step.target.multiprocessors);
+        let turns = (tiles - 1) / multiprocessors + 1;
+        (turns, tiles as f64 / turns as f64 / multiprocessors as f64)
+    }
+
+    /// By what the busiest multiprocessor has to do. The constants are fitted to an H100.
+    pub fn nanoseconds(&self, epilogue: &Epilogue, shape: Shape) -> f64 {
+        let [m, n, split, parts] = [shape.m, shape.n, shape.split, self.parts].map(|number| number as f64);
+        let (turns, busy) = self.turns(epilogue, shape);
+        let (at_once, rounds) = (shape.resident.min(turns) as f64, ((turns - 1) / shape.resident + 1) as f64);
+        let share = turns as f64 / rounds;
+
+        // Arithmetic, the lines through shared memory, the loads of all blocks, one warp's way, and the loads' latency.
+        let products = m * n * if self.parts > 1 { fitted("mma_parts", 3.2) } else { 1.0 };
+        let loaded = m + n * self.column_bytes as f64 / LINE_BYTES as f64;
+        let read = m * n * (parts / shape.warp_m as f64 + 1.0 / shape.warp_n as f64);
+        let widening = if self.coded { fitted("mma_widened_column", 1.1) * n } else { 0.0 };
+        let ahead = (self.stages(shape).0 - 1) as f64;
+        let step = together([
+            share * (fitted("mma_product", 0.028) * products + widening),
+            share * (fitted("mma_read_line", 0.58) * read + fitted("mma_written_line", 0.58) * loaded),
+            share * busy * fitted("mma_cached_line", 1.5) * loaded,
+            fitted("mma_step", 90.0) + widening + fitted("mma_warp_product", 0.16) * products / shape.warps() as f64,
+            fitted("mma_latency", 600.0) / ahead,
+        ]);
+
+        let each = together([
+            fitted("mma_instruction", 0.006) * epilogue.instructions,
+            fitted("mma_byte", 0.0048) * epilogue.bytes,
+            fitted("mma_cached_byte", 0.018) * epilogue.bytes * busy,
+        ]);
+        let late = if self.fetches_first(epilogue, shape) { 0.0 } else { fitted("mma_late_load", 400.0) };
+        let reduction = fitted("mma_sent_sum", 0.04) * m * n * (split - 1.0);
+        let (multiply, finish) = (self.steps as f64 * step, share * (m * n * each + reduction));
+        let hidden = fitted("mma_overlap", 0.6) * (1.0 - 1.0 / at_once) * multiply.min(finish);
+        // A full multiprocessor leaves no room for the next kernel to start.
+        let start = if shape.resident <= turns { fitted("mma_full_start", 400.0) } else { 0.0 };
+        start + rounds * (fitted("mma_tile", 500.0) + multiply + finish + late - hidden)
+    }
+
+    fn fetches_first(&self, epilogue: &Epilogue, shape: Shape) -> bool {
+        let groups = shape.warp_n / GROUP;
+        epilogue.groups_ahead(groups, self.spare_registers(shape) * 16 / shape.warp_m) == groups
+    }
+
+    fn finish(&self, mut io: Emitter, epilogue: &Epilogue, shape: Shape) -> Launch {
+        let (Shape { m, n, warp_m, warp_n, split, resident }, target) = (shape, self.step.target);
+        let (stages, held_stages, shared_bytes) = self.stages(shape);
+        io.constants(Constants {
+            tile_m: m,
+            tile_n: n,
+            warp_m,
+            warp_n,
+            resident,
+            stages,
+            held_stages,
+            shared_bytes,
+            gathered: self.product.is_some(),
+            guarded: epilogue.guarded || self.product.is_none(),
+            fetches_first: self.fetches_first(epilogue, shape),
+            most_upcoming_bytes: if SMALL_CACHE_ARCHS.contains(&target.arch) { 0 } else { MOST_UPCOMING_BYTES },
+            steps: self.product.map(|_| self.steps),
+        });
+        // After the products, the registers of the fragments are spare too.
+        let spare = self.spare_registers(shape) + 2 * self.fragments(shape);
+        epilogue.emit(&mut io, (n, split, 1), warp_n / GROUP, spare * 16 / warp_m);
+        let blocks = resident.min(self.turns(epilogue, shape).0) * i64::from(target.multiprocessors);
+        Launch {
+            shared_bytes: shared_bytes as u32,
+            max_blocks: epilogue.tiles(Dim::max_value, m, n).clamp(1, blocks) as u32,
+            detail: format!("mma {shape:?}"),
+            ..io.finish("gemm_mma.cu", "gemm_mma", 32 * shape.warps() as u32)
+        }
+    }
+}
+
+pub fn packed(step: Step, product: &Product, shape: Shape) -> Launch {
     let mut io = Emitter::new(step);
     image::emit_operands(&mut io, product);
-    image::emit(&mut io, product, 1, false);
-    io.size("depth", &(product.weights.steps() * LINE_BYTES / product.element.dtype().size() as i64).into());
-    let launch = finish(step, io, &product.epilogue(step), tile, Some(&product.weights));
+    image::emit(&mut io, product, 1, product.weights.chunks() == 1);
+    wgmma::emit_upcoming(&mut io, step, product);
+    let launch = Problem::new(step, Some(product)).finish(io, &product.epilogue(step), shape);
     Launch { steps: product.steps(step), detail: launch.detail + &product.detail(), ..launch }
 }
 
-pub fn batched(step: Step, batches: &Batches, tile: [i64; 4]) -> Launch {
+pub fn batched(step: Step, batches: &Batches, shape: Shape) -> Launch {
     let mut io = Emitter::new(step);
     batches.emit(&mut io);
-    finish(step, io, &batches.epilogue(step), tile, None)
-}
-
-fn stages(step: Step, [m, n, ..]: [i64; 4]) -> i64 {
-    (i64::from(step.target.shared_bytes).min(96 << 10) / ((m + n) * LINE_BYTES)).min(4)
-}
-
-/// By what the busiest multiprocessor has to multiply and to load.
-pub fn nanoseconds(step: Step, epilogue: &Epilogue, tile: [i64; 4]) -> f64 {
-    let turns =
-        (epilogue.tiles(|size| step.typical(size), tile[0], tile[1]) - 1) / i64::from(step.target.multiprocessors) + 1;
-    let depth = match &step.node().op {
-        Op::Conv(conv) => step.typical(&Dim::product(&conv.filter.shape[1..])),
-        op => op.operands()[0].shape.last().map_or(1, |depth| step.typical(depth)),
-    };
-    let depth =
-        if step.plan.graph.factor_type(step.node().op.operands()[0]).size() == 1 { depth / 2 + 1 } else { depth };
-    turns as f64 * (tile[0] * tile[1] + 64 * (tile[0] + tile[1])) as f64 * depth as f64 * NANOSECONDS_PER_UNIT
-}
-
-fn finish(step: Step, mut io: Emitter, epilogue: &Epilogue, tile: [i64; 4], weights: Option<&Weights>) -> Launch {
-    let ([m, n, warp_m, warp_n], stages) = (tile, stages(step, tile));
-    let (gathered, steps) = (weights.is_some(), weights.map(Weights::steps));
-    let (stages, shared_bytes) = match weights.and_then(Weights::coding) {
-        // One more tile has the widened weights.
-        Some(coding) => {
-            let stage = m * LINE_BYTES + n * coding.bytes();
-            let stages = (((stages * (m + n) - n) * LINE_BYTES) / stage).clamp(2, stages);
-            (stages, stages * stage + n * LINE_BYTES)
-        }
-        None => (stages, stages * (m + n) * LINE_BYTES),
-    };
-    io.constants(Constants { tile_m: m, tile_n: n, warp_m, warp_n, stages, shared_bytes, gathered, steps });
-    epilogue.emit(&mut io, (n, 1, 1), warp_n / GROUP, 32 * 16 / warp_m);
-    Launch {
-        shared_bytes: shared_bytes as u32,
-        max_blocks: epilogue.tiles(Dim::max_value, m, n).clamp(1, 3 * i64::from(step.target.multiprocessors)) as u32,
-        detail: format!("mma {m}x{n}"),
-        ..io.finish("gemm_mma.cu", "gemm_mma", (m / warp_m * (n / warp_n) * 32) as u32)
-    }
+    Problem::new(step, None).finish(io, &batches.epilogue(step), shape)
 }

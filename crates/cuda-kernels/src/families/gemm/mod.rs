@@ -7,6 +7,7 @@ mod epilogue;
 mod gate;
 mod image;
 mod mma;
+mod parts;
 mod patch;
 mod phases;
 mod product;
@@ -18,7 +19,7 @@ mod wgmma;
 pub(super) use stream::{Members, Stream};
 pub use tile::Tile;
 use unstall_ir::compose::usual;
-use unstall_ir::{DType, Graph, Node, Op, Operand, ValueId};
+use unstall_ir::{DType, Dim, Graph, Node, Op, Operand, ValueId};
 use unstall_rewrite::Format;
 
 use crate::device::{CHUNK_BYTES, LINE_BYTES, Multiplied};
@@ -43,8 +44,7 @@ pub enum Gemm {
     Wgmma(Tile),
     Patch(Patch),
     Stream(Stream),
-    /// The rows and columns of a block's tile, and of a warp's part of it.
-    Mma([i64; 4]),
+    Mma(mma::Shape),
     /// For `wgmma` on two batches of matrices: the rows and columns of a tile, and the blocks on a multiprocessor.
     Batches([i64; 3]),
 }
@@ -57,6 +57,8 @@ impl Family for Gemm {
         let is_constant = |of: &Operand| of.expr.reads().into_iter().all(|value| graph[value].constant.is_some());
         let has_static_rows = |of: &Operand| of.shape.last().is_some_and(|depth| depth.as_const().is_some());
         let mut packed = true;
+        let is_large =
+            || node.shape.iter().chain(depth_of(node)).map(usual).fold(1i64, i64::saturating_mul) >= WORTH_ALIGNING[0];
         let aligned = match &node.op {
             Op::MatMul { a, b }
                 if is_constant(b) && b.expr.axis_mask().trailing_zeros() as usize >= b.shape.len() - 2 =>
@@ -65,9 +67,8 @@ impl Family for Gemm {
             }
             Op::MatMul { a, .. } => {
                 packed = false;
-                let sizes: Vec<i64> = node.shape.iter().chain(a.shape.last()).map(usual).collect();
-                let work = sizes.iter().fold(1i64, |work, &size| work.saturating_mul(size));
-                work >= WORTH_ALIGNING[0] && sizes.iter().rev().take(3).all(|&size| size >= WORTH_ALIGNING[1])
+                let sides = node.shape.iter().chain(a.shape.last()).rev().take(3);
+                is_large() && sides.map(usual).all(|size| size >= WORTH_ALIGNING[1])
             }
             Op::Conv(conv) => {
                 product::is_dense_enough(conv, dtype) && has_static_rows(&conv.image) && is_constant(&conv.filter)
@@ -79,24 +80,27 @@ impl Family for Gemm {
         let is_thin =
             matches!(&node.op, Op::Conv(conv) if conv.image.shape.last().is_some_and(|all| all.max_value() <= 8));
         let eight_bit = dtype.size() == 1 && Multiplied::of(dtype).is_some() && packed && aligned && !is_thin;
-        (dtype.is_narrow() || eight_bit).then_some(Format { fixed_address: true, alignment, eight_bit })
+        // Tensor cores take `F32` too, but only a large product is worth a copy.
+        let in_parts = dtype == DType::F32 && packed && aligned && !node.exact && is_large();
+        (dtype.is_narrow() || eight_bit || in_parts).then_some(Format { fixed_address: true, alignment, eight_bit })
     }
 
     fn candidates(step: Step) -> Vec<Self> {
-        let mma = |suit: &dyn Fn(i64) -> bool| mma::tiles(step, suit).into_iter().map(Self::Mma);
-        match Form::of(step) {
+        let mma = |product| mma::Problem::new(step, product).shapes().into_iter().map(Self::Mma);
+        match &Form::of(step) {
             Some(Form::Packed(product)) => {
-                let streams = Stream::all(step, &product, false).into_iter().map(Self::Stream);
-                let special = streams.chain(Patch::all(step, &product).into_iter().map(Self::Patch));
+                let streams = Stream::all(step, product, false).into_iter().map(Self::Stream);
+                let special = streams.chain(Patch::all(step, product).into_iter().map(Self::Patch));
+                let special = special.filter(|_| product.weights.parts.is_none());
                 // The warps that would gather rows are those that widen weights.
                 match step.target.wgmma && !(product.weights.coding().is_some() && product.is_gathered(step)) {
-                    true => special.chain(Tile::all(step, &product).into_iter().map(Self::Wgmma)).collect(),
-                    false => special.chain(mma(&|columns| product.weights.suit(columns))).collect(),
+                    true => special.chain(Tile::all(step, product).into_iter().map(Self::Wgmma)).collect(),
+                    false => special.chain(mma(Some(product))).collect(),
                 }
             }
-            Some(Form::Exact(product)) => Stream::all(step, &product, false).into_iter().map(Self::Stream).collect(),
+            Some(Form::Exact(product)) => Stream::all(step, product, false).into_iter().map(Self::Stream).collect(),
             Some(Form::Batches(batches)) => {
-                mma(&|_| true).chain(batches.wgmma_tiles(step).iter().copied().map(Self::Batches)).collect()
+                mma(None).chain(batches.wgmma_tiles(step).iter().copied().map(Self::Batches)).collect()
             }
             None => vec![],
         }
@@ -104,19 +108,32 @@ impl Family for Gemm {
 
     fn estimates(step: Step, candidates: &[Self]) -> Vec<f64> {
         let form = Form::of(step).expect("there were candidates");
+        // Those of an `F32` product that were listed for fewer rows, or for more, read other weights.
+        let other = match &form {
+            Form::Exact(_) => parts::product(step),
+            Form::Packed(product) if product.weights.parts.is_some() => Product::exact(step),
+            _ => None,
+        };
+        let [few, many] = match &form {
+            Form::Exact(product) => [Some(&**product), other.as_ref()],
+            Form::Packed(product) => [other.as_ref().or(Some(product)), Some(product)],
+            Form::Batches(_) => [None; 2],
+        };
         let epilogue = match &form {
             Form::Packed(product) | Form::Exact(product) => product.epilogue(step),
             Form::Batches(batches) => batches.epilogue(step),
         };
-        let mut estimate = None;
-        let time = |candidate: &Self| match (*candidate, &form) {
-            (Self::Wgmma(tile), Form::Packed(product)) => {
+        let (mut estimate, mut problem) = (None, None);
+        let time = |candidate: &Self| match (*candidate, &form, few, many) {
+            (Self::Wgmma(tile), .., Some(product)) => {
                 estimate.get_or_insert_with(|| cost::Estimate::new(step, product, &epilogue)).nanoseconds(tile)
             }
-            (Self::Patch(patch), Form::Packed(product)) => patch.nanoseconds(step, product, &epilogue),
-            (Self::Stream(stream), Form::Packed(product) | Form::Exact(product)) => stream.nanoseconds(step, product),
-            (Self::Batches(tile), Form::Batches(batches)) => batches.nanoseconds(step, &epilogue, tile),
-            (Self::Mma(tile), _) => mma::nanoseconds(step, &epilogue, tile),
+            (Self::Patch(patch), .., Some(product)) => patch.nanoseconds(step, product, &epilogue),
+            (Self::Stream(stream), _, Some(product), _) => stream.nanoseconds(step, product),
+            (Self::Batches(tile), Form::Batches(batches), ..) => batches.nanoseconds(step, &epilogue, tile),
+            (Self::Mma(shape), ..) => {
+                problem.get_or_insert_with(|| mma::Problem::new(step, many)).nanoseconds(&epilogue, shape)
+            }
             _ => f64::MAX,
         };
         candidates.iter().map(time).collect()
@@ -157,6 +174,14 @@ pub(super) fn exact_records(step: Step) -> Option<Weights> {
     Some(Product::exact(step).map_or(own, |few_rows| few_rows.weights))
 }
 
+/// The axes that a product sums over.
+fn depth_of(node: &Node) -> &[Dim] {
+    match &node.op {
+        Op::Conv(conv) => &conv.filter.shape[1..],
+        op => &op.operands()[0].shape[node.shape.len() - 1..],
+    }
+}
+
 /// What a step multiplies.
 enum Form {
     Packed(Box<Product>),
@@ -167,7 +192,11 @@ enum Form {
 impl Form {
     fn of(step: Step) -> Option<Self> {
         let packed = Product::of(step).map(|product| Self::Packed(product.into()));
-        let packed = packed.or_else(|| Product::exact(step).map(|product| Self::Exact(product.into())));
+        let streams = |product: &Product| !Stream::all(step, product, false).is_empty();
+        let packed = packed.or_else(|| match (Product::exact(step), parts::product(step)) {
+            (few, Some(many)) if !few.as_ref().is_some_and(streams) => Some(Self::Packed(many.into())),
+            (few, _) => few.map(|product| Self::Exact(product.into())),
+        });
         packed.or_else(|| Batches::of(step).map(|batches| Self::Batches(batches.into())))
     }
 }

@@ -250,6 +250,7 @@ impl Product {
         match (self.weights.coding(), self.element.dtype()) {
             (Some(coding), _) => format!(" {} weights", coding.dtype()),
             (_, dtype) if dtype.size() == 1 => format!(" {dtype}"),
+            _ if self.weights.parts.is_some() => " in parts".into(),
             _ => String::new(),
         }
     }

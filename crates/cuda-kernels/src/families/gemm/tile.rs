@@ -54,6 +54,8 @@ pub struct Tile {
     pub table_bytes: i64,
     /// Whether two blocks, one below the other, share their loads of the weights.
     pub paired: bool,
+    /// Whether the product is one of `parts.rs`.
+    pub parts: bool,
 }
 
 impl Tile {
@@ -75,6 +77,7 @@ impl Tile {
                     lead: 0,
                     table_bytes: 0,
                     paired: false,
+                    parts: weights.parts.is_some(),
                 };
                 for split in [1, 2, 3, 4, 6, 8].into_iter().filter(|split| split * shifts <= weights.steps()) {
                     for (resident, blocks) in [(1, 1), (2, 1), (2, 2)].into_iter().take(if split > 1 { 2 } else { 3 }) {
@@ -97,7 +100,7 @@ impl Tile {
             }
         }
         let least = |tile: &Self| if tile.shifts > 1 { 2 } else { 3 };
-        all.retain(|tile| weights.suit(tile.n) && (!tile.overlaps() || product.computes_anywhere()));
+        all.retain(|tile| weights.suit(tile.n) && (!tile.overlaps() || product.computes_anywhere() && !tile.parts));
         all.retain(|tile| {
             tile.spare_registers(loading) >= 0 && tile.stages(target, weights.steps(), loading).0 >= least(tile)
         });
@@ -106,7 +109,7 @@ impl Tile {
 
     /// The registers that a thread's sums take.
     fn sums(self) -> i64 {
-        self.n / 2 * if self.alternate { 2 } else { 1 }
+        if self.parts { self.n + super::parts::REGISTERS } else { self.n / 2 * if self.alternate { 2 } else { 1 } }
     }
 
     /// The runs that a thread finishes.
@@ -145,6 +148,7 @@ impl Tile {
         let owned_runs = (2 * self.n / GROUP + self.split - 1) / self.split;
         let fixed = self.m * 64 * owned_runs * (self.split - 1) + self.table_bytes + BARRIER_BYTES;
         let stage = (self.m + if self.shifts > 1 { 8 } else { 0 } + self.shifts * self.n) * LINE_BYTES;
+        let stage = stage + if self.parts { self.n * LINE_BYTES } else { 0 };
         let stage = stage + if let Loading::Widening(bytes) = loading { self.n * bytes } else { 0 };
         let stages = ((room - fixed) / stage).min((2 * steps / self.shifts / self.split).clamp(4, 12));
         (stages, stages * stage + fixed)

@@ -10,6 +10,7 @@ use unstall_ir::{DType, Dim, Node, Op, Operand, PackedMatrix, Tensor, ValueId, V
 
 use super::codes::Coding;
 use super::epilogue::RUN;
+use super::parts::{Parts, round_to_tf32};
 use super::{CHUNK_BYTES, GROUP, LINE_BYTES, MOST};
 use crate::Step;
 use crate::emit::Emitter;
@@ -50,6 +51,7 @@ pub struct Weights {
     layout: Layout,
     /// What records are made from.
     codes: Option<PackedMatrix>,
+    pub parts: Option<Parts>,
 }
 
 /// Neighbouring groups of a grouped convolution, taken as one dense product whose other weights are zero.
@@ -101,6 +103,7 @@ impl Weights {
             partner: None,
             layout: Layout::Lines,
             codes: None,
+            parts: None,
         })
     }
 
@@ -137,6 +140,7 @@ impl Weights {
     /// What `gemm_codes.cuh` needs.
     pub fn emit_coding(&self, io: &mut Emitter) {
         self.coding().into_iter().for_each(|coding| coding.emit(io));
+        self.parts.into_iter().for_each(|parts| parts.emit(io));
     }
 
     /// `io.weights`, and what kernels without tensor cores need to find a column. Each name ends in `suffix`.
@@ -262,7 +266,7 @@ impl Weights {
 
     /// Of one column, in one step.
     pub fn column_bytes(&self) -> i64 {
-        self.coding().map_or(LINE_BYTES, Coding::bytes)
+        self.coding().map_or(LINE_BYTES << u8::from(self.parts.is_some()), Coding::bytes)
     }
 
     pub fn bytes(&self) -> i64 {
@@ -272,7 +276,7 @@ impl Weights {
     pub fn packed(&self) -> Packed {
         let Self { value, dtype, offset, columns, column_stride, phases, depth_axes, turns, band, .. } = self;
         let partner = (self.apart, self.partner.as_ref().map(|partner| (partner.value.0, partner.offset)));
-        let kind = if self.coding().is_some() { "records" } else { "lines" };
+        let kind = if self.coding().is_some() { "records" } else { self.parts.map_or("lines", |_| "parts") };
         let key = format!(
             "{kind} {} {dtype} {offset} {columns} {column_stride} {phases:?} {depth_axes:?} {turns:?} {band:?} {partner:?}",
             value.0
@@ -287,6 +291,9 @@ impl Weights {
             let partner = self.partner.iter().flat_map(|partner| &partner.codes);
             let matrices: Vec<_> = self.codes.iter().chain(partner).collect();
             return coding.pack(&matrices, |column| self.place_of(column as i64) as usize);
+        }
+        if let Some(parts) = self.parts {
+            return parts.pack(&self.pack_with::<f32, f32>(|from, to| to.copy_from_slice(from)));
         }
         match (self.tensor.dtype(), self.dtype) {
             (DType::F32, DType::F16) => self.pack_with::<f32, f16>(|from, to| to.convert_from_f32_slice(from)),
@@ -354,10 +361,4 @@ impl Weights {
 /// The line of a group that holds a column: see `gemm_epilogue.cuh`.
 fn line_of(column: usize) -> usize {
     column & 1 | (column & 6) << 2 | (column & 24) >> 2
-}
-
-/// Tensor cores would cut the low bits off.
-fn round_to_tf32(value: f32) -> f32 {
-    let rounded = f32::from_bits(value.to_bits().wrapping_add(0x1000) & !0x1fff);
-    if value.is_finite() && rounded.is_finite() { rounded } else { value }
 }

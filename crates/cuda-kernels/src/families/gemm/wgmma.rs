@@ -3,7 +3,7 @@
 use super::epilogue::Epilogue;
 use super::product::Product;
 use super::tile::{Loading, Tile};
-use super::{GROUP, image};
+use super::{GROUP, Stream, image, parts};
 use crate::Step;
 use crate::device::Wgmma;
 use crate::emit::{Emitter, constants};
@@ -49,11 +49,14 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         // Measured on a 7x7 layer of 8 channels: 19 µs through the L1 cache, 27 past it. Wider pixels lose up to 10%.
         None => image::emit(&mut io, product, tile.shifts, product.weights.chunks() == 1 && tile.shifts == 1),
     }
+    if tile.parts {
+        io.method(&parts::wgmma(tile).method("wgmma_parts"));
+        if loading != Loading::Gathering {
+            image::emit(&mut io, product, 1, false);
+        }
+    }
     let roles = tile.roles(loading);
-    let later = (product.steps(step).end..step.plan.graph.nodes.len()).take(LOOKAHEAD);
-    let upcoming = later.into_iter().find_map(|index| Product::of(Step { index, ..step })).map(|next| next.weights);
-    io.argument("const char*", "upcoming", Arg::Address(Memory::Packed(upcoming.as_ref().unwrap_or(weights).packed())));
-    io.argument("i64", "upcoming_bytes", Arg::I64(upcoming.map_or(0, |next| next.bytes().min(1 << 30))));
+    emit_upcoming(&mut io, step, product);
     io.constants(Constants {
         tile_m: tile.m,
         tile_n: tile.n,
@@ -90,6 +93,17 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         detail: format!("wgmma {tile:?}{}", product.detail()),
         ..io.finish("gemm_wgmma.cu", "gemm_wgmma", roles.threads() as u32)
     }
+}
+
+/// The weights of the next product, for the L2 cache.
+pub fn emit_upcoming(io: &mut Emitter, step: Step, product: &Product) {
+    let later = (product.steps(step).end..step.plan.graph.nodes.len()).take(LOOKAHEAD);
+    // Only kernels for many rows read weights in parts.
+    let in_parts = |next| parts::product(next).filter(|own| Stream::all(next, own, false).is_empty());
+    let next = later.map(|index| Step { index, ..step }).find_map(|next| Product::of(next).or_else(|| in_parts(next)));
+    let weights = &next.as_ref().unwrap_or(product).weights;
+    io.argument("const char*", "upcoming", Arg::Address(Memory::Packed(weights.packed())));
+    io.argument("i64", "upcoming_bytes", Arg::I64(if next.is_some() { weights.bytes().min(1 << 30) } else { 0 }));
 }
 
 /// The tiles across a stripe: see `gemm_wgmma.cu`.
