@@ -14,6 +14,8 @@ use crate::layout::permute;
 /// Limits on what one node takes on, which keep its registers and its compile time in check.
 const MAX_STORES: usize = 4;
 const MAX_WEIGHT: usize = 200;
+/// How many concatenations within each other are taken apart.
+const NESTING: usize = 2;
 
 struct Fuser<'a> {
     graph: &'a Graph,
@@ -53,14 +55,26 @@ impl Fuser<'_> {
         if let Some(fused) = self.fused(position, &whole, true) {
             return self.commit(fused);
         }
-        let parts: Vec<Node> = parts(node).into_iter().map(split_axes).collect();
-        let stay = parts.iter().filter(|part| self.fused(position, part, false).is_none()).count();
-        for part in if parts.len() > 1 && stay <= 1 { parts } else { vec![whole] } {
+        for part in self.taken_apart(position, node, NESTING).map_or(vec![whole], |(parts, _)| parts) {
             match self.fused(position, &part, false) {
                 Some(fused) => self.commit(fused),
                 None => self.put(position, part),
             }
         }
+    }
+
+    /// The parts of a map and how many of them stay maps, if that is at most one.
+    fn taken_apart(&self, position: usize, map: &Node, nesting: usize) -> Option<(Vec<Node>, usize)> {
+        let (mut all, mut stay) = (Vec::new(), 0);
+        for part in Some(parts(map)).filter(|parts| parts.len() > 1)? {
+            let whole = split_axes(part.clone());
+            let stays = self.fused(position, &whole, false).is_none();
+            let finer = (stays && nesting > 1).then(|| self.taken_apart(position, &part, nesting - 1)).flatten();
+            let (more, staying) = finer.unwrap_or((vec![whole], stays.into()));
+            stay = Some(stay + staying).filter(|&stay| stay <= 1)?;
+            all.extend(more);
+        }
+        Some((all, stay))
     }
 
     fn put(&mut self, position: usize, node: Node) {
@@ -167,7 +181,15 @@ pub fn dense_order(offset: &Dim, shape: &[Dim], elements: &Dim) -> Option<Vec<us
 fn parts(map: &Node) -> Vec<Node> {
     let [store] = &map.stores[..] else { return vec![] };
     let mut stretches: Vec<(Dim, Expr)> = Vec::new();
-    let (mut rest, mut along) = (store.expr.clone(), None);
+    // The choice may lie under functions of it alone, as a concatenation does under an activation.
+    let mut choice = &store.expr;
+    while let [only] =
+        choice.kind().children().into_iter().filter(|child| child.as_const().is_none()).collect::<Vec<_>>()[..]
+        && matches!(choice.kind(), Kind::Unary(..) | Kind::Binary(..) | Kind::Cast(_))
+    {
+        choice = only;
+    }
+    let (mut rest, mut along) = (choice.clone(), None);
     while let Kind::Select(condition, then, otherwise) = rest.clone().kind()
         && let Some((axis, end)) = boundary(condition).filter(|(axis, _)| along.is_none_or(|along| along == *axis))
         && stretches.last().map_or(&0.into(), |(start, _)| start).at_most(&end)
@@ -193,6 +215,7 @@ fn parts(map: &Node) -> Vec<Node> {
         shape[axis] = &end - &start;
         let mut index = Dim::axes(&shape);
         index[axis] = &index[axis] + std::mem::replace(&mut start, end);
+        let expr = store.expr.replace(|part| if part == *choice { expr.clone() } else { part });
         let whole = Node { stores: vec![Store { expr, ..store.clone() }], ..map.clone() };
         reindexed(&whole, shape, map.shape.len(), &index)
     };

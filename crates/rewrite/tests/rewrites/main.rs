@@ -116,6 +116,18 @@ fn a_split_and_a_concatenation_copy_nothing() {
 }
 
 #[test]
+fn nested_concatenations_are_written_by_their_products() {
+    let g = &mut Graph::default();
+    let x = image(g, 8);
+    let [a, b, c] = [8, 16, 24].map(|columns| conv(g, x, columns, 3, 1));
+    let inner = concat(g, &[a, b]);
+    let inner = apply(g, inner, |x| x.unary(Unary::Sigmoid));
+    let y = concat(g, &[c, inner]);
+    g.output("y", y);
+    check(g, IMAGES, "conv conv conv", "map conv conv conv");
+}
+
+#[test]
 fn a_group_norm_reads_and_writes_channels_last() {
     let g = &mut Graph::default();
     let x = image(g, 8);
