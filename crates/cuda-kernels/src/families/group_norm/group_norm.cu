@@ -5,9 +5,9 @@
 // applying forwards, so that each starts on what is still in the cache.
 //
 // The parts' moments meet in one of three ways:
-//   - with MEASURES and APPLIES, through the shared memory of a cluster of PARTS blocks, which may be one block;
+//   - with MEASURES and APPLIES, through the shared memory of a cluster of `io.parts` blocks, or of one block;
 //   - with MEASURES alone, they are written to the scratch space,
-//   - and with APPLIES alone, read from it.
+//   - and with APPLIES alone, read from it. The parts then follow the call's sizes.
 #include "team.cuh"
 
 typedef Pack<f32, WIDTH> Values;
@@ -15,8 +15,7 @@ typedef Pack<f32, WIDTH> Values;
 constexpr int COLUMNS = SLAB / WIDTH, ROWS = THREADS / COLUMNS, GROUPS = SLAB / GROUP, RUNS = WIDTH / RUN;
 constexpr bool FUSED = MEASURES && APPLIES;
 // Where warps outnumber the groups, SHARES of them divide a group's rows, and each gives moments of its own.
-constexpr int WARPS = THREADS / 32, SHARE_ROWS = ceil_div(ROWS, SHARES), SETS = PARTS * SHARES;
-constexpr int APART = PARTS * ROWS, BATCH = HELD * APART;
+constexpr int WARPS = THREADS / 32, SHARE_ROWS = ceil_div(ROWS, SHARES), MOST_SETS = MOST_PARTS * SHARES;
 
 // `squares` is the sum of squared distances from the mean.
 struct alignas(16) Moments { f32 count, mean, squares; };
@@ -51,7 +50,7 @@ struct Sums {
 };
 
 #if CLUSTERED
-#define CLUSTER __cluster_dims__(PARTS)
+#define CLUSTER __cluster_dims__(MOST_PARTS)
 DEVICE void meet() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
 DEVICE void send(Moments* local, u32 block, Moments x) {
     u32 remote;
@@ -69,39 +68,44 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT) group_no
     __shared__ float2 of_threads[ROWS][COLUMNS * RUNS | 1], of_groups[GROUPS];
     __shared__ f32 counts[ROWS];
     // Two sets, since a block may send its next moments while another still reads these.
-    __shared__ Moments of_parts[2][GROUPS][FUSED ? SETS : 1];
+    __shared__ Moments of_parts[2][GROUPS][FUSED ? MOST_SETS : 1];
     release_successor();
     Io io(ARGUMENTS);
     const int column = threadIdx.x % COLUMNS, row = threadIdx.x / COLUMNS, warp = threadIdx.x / 32;
-    const auto channel_of = [&](u32 task) { return task / PARTS % (CHANNELS / SLAB) * SLAB + column * WIDTH; };
+    const auto channel_of = [&](u32 task) {
+        return u32(io.by_parts.div(task)) % (CHANNELS / SLAB) * SLAB + column * WIDTH;
+    };
     Io::store_Weights weights;
-    if (APPLIES && STEADY) weights = io.store_weights(0, 0, channel_of(blockIdx.x));
+    const u32 first_channel = channel_of(blockIdx.x);
+    if (APPLIES && STEADY) weights = io.store_weights(0, 0, first_channel);
     // No block may be written to before it has started.
     if (CLUSTERED) meet();
     if (!io.wait()) return;
 
+    const int parts = io.parts, sets = parts * SHARES, apart = parts * ROWS, batch = HELD * apart;
     int turn = 0;
-    ROLLED for (u32 task = blockIdx.x; task < io.images * (CHANNELS / SLAB * PARTS); task += gridDim.x, turn ^= 1) {
-        const u32 part = task % PARTS, image = task / (CHANNELS / SLAB * PARTS), channel = channel_of(task);
+    ROLLED for (u32 task = blockIdx.x; task < io.images * (CHANNELS / SLAB * parts); task += gridDim.x, turn ^= 1) {
+        const u32 part = io.by_parts.mod(task), slab = io.by_parts.div(task);
+        const u32 image = slab / (CHANNELS / SLAB), channel = channel_of(task);
         const Index first = part * ROWS + row, end = row < ROWS ? io.pixels : 0;
-        if (APPLIES && STEADY && task != blockIdx.x) weights = io.store_weights(0, 0, channel);
+        if (APPLIES && STEADY && (task != blockIdx.x || channel != first_channel)) weights = io.store_weights(0, 0, channel);
 
         Io::input_Loads held[HELD];
         const auto fetch = [&](Io::input_Loads (&loads)[HELD], Index from) {
-            EACH(h, HELD) if (from + h * APART < end) loads[h] = io.input_loads(image, from + h * APART, channel);
+            EACH(h, HELD) if (from + h * apart < end) loads[h] = io.input_loads(image, from + h * apart, channel);
         };
         const auto values = [&](const Io::input_Loads& loads, Index pixel) {
             return io.input_with(image, pixel, channel, 0, io.input_weights(image, pixel, channel), loads);
         };
         // The last batch is the first of the next pass, so a short part is read once.
-        Index from = first + (MEASURES ? greater<Index>(io.pixels - 1, 0) / BATCH * BATCH : 0);
+        Index from = first + (MEASURES ? greater<Index>(io.pixels - 1, 0) / batch * batch : 0);
         fetch(held, from);
 #if MEASURES
         Sums sums;
         ROLLED while (true) {
-            EACH(h, HELD) if (from + h * APART < end) sums.add(values(held[h], from + h * APART));
+            EACH(h, HELD) if (from + h * apart < end) sums.add(values(held[h], from + h * apart));
             if (from == first) break;
-            fetch(held, from -= BATCH);
+            fetch(held, from -= batch);
         }
         if (row < ROWS) {
             const f32 inverse = 1.f / fmaxf(sums.count, 1.f);
@@ -122,9 +126,9 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT) group_no
                 return Moments{counts[at], one.x, one.y};
             });
 #if APPLIES
-            if (threadIdx.x % 32 < PARTS) send(&of_parts[turn][group][set], threadIdx.x % 32, own);
+            if (threadIdx.x % 32 < parts) send(&of_parts[turn][group][set], threadIdx.x % 32, own);
 #else
-            if (threadIdx.x % 32 == 0) ((Moments*)scratch)[(i64(task / PARTS) * GROUPS + group) * SETS + set] = own;
+            if (threadIdx.x % 32 == 0) ((Moments*)scratch)[(i64(slab) * GROUPS + group) * sets + set] = own;
 #endif
         }
 #endif
@@ -133,11 +137,11 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT) group_no
 #pragma unroll 2
         for (int group = warp; group < GROUPS; group += WARPS) {
 #if MEASURES
-            const Moments* parts = of_parts[turn][group];
+            const Moments* found = of_parts[turn][group];
 #else
-            const Moments* parts = (Moments*)scratch + (i64(task / PARTS) * GROUPS + group) * SETS;
+            const Moments* found = (Moments*)scratch + (i64(slab) * GROUPS + group) * sets;
 #endif
-            const Moments all = merged<SETS>([&](int i) { return parts[i]; });
+            const Moments all = merged<MOST_SETS>([&](int i) { return i < sets ? found[i] : Moments{}; });
             if (threadIdx.x % 32 == 0) of_groups[group] = {all.mean, rsqrtf(all.squares / all.count + EPSILON)};
         }
         __syncthreads();
@@ -145,14 +149,14 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT) group_no
         EACH(r, RUNS) own[r] = of_groups[(column * WIDTH + r * RUN) / GROUP];
         ROLLED while (true) {
             EACH(h, HELD) {
-                const Index pixel = from + h * APART;
+                const Index pixel = from + h * apart;
                 if (pixel >= end) break;
                 Values x = values(held[h], pixel);
                 EACH(i, WIDTH) x[i] = (x[i] - own[i / RUN].x) * own[i / RUN].y;
                 if (!STEADY) weights = io.store_weights(image, pixel, channel);
                 io.store_with(image, pixel, channel, x, weights, io.store_loads(image, pixel, channel));
             }
-            if ((from += BATCH) >= end) break;
+            if ((from += batch) >= end) break;
             fetch(held, from);
         }
 #endif

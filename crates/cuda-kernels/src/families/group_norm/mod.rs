@@ -1,9 +1,9 @@
 //! Group and instance norm of channels-last images: few long rows, which several blocks may share.
 
+use unstall_ir::compose::usual;
 use unstall_ir::{DType, Dim, Kind, NormKind, Op};
 use unstall_rewrite::Place;
 
-use super::power_of_two;
 use crate::emit::access::{Access, most_copies};
 use crate::emit::{Emitter, Points, constants, index_of};
 use crate::fitted::{fitted, together};
@@ -37,7 +37,7 @@ struct Layout {
 constants! {
     struct Constants {
         epsilon: f32, index: DType,
-        channels: i64, group: i64, width: i64, run: i64, slab: i64, parts: i64, shares: i64, held: i64, resident: i64,
+        channels: i64, group: i64, width: i64, run: i64, slab: i64, most_parts: i64, shares: i64, held: i64, resident: i64,
         measures: bool, applies: bool, clustered: bool, steady: bool,
     }
 }
@@ -48,11 +48,17 @@ pub const FAMILY: Entry = Entry::of::<GroupNorm>();
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GroupNorm {
     slab: i64,
-    parts: i64,
     threads: i64,
     held: i64,
-    /// Whether one launch does it all.
-    fused: bool,
+    launches: Launches,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Launches {
+    /// With so many parts.
+    One(i64),
+    /// With the parts that give each multiprocessor so many blocks.
+    Two(i64),
 }
 
 impl Family for GroupNorm {
@@ -61,20 +67,14 @@ impl Family for GroupNorm {
 
     fn candidates(step: Step) -> Vec<Self> {
         let Some(layout) = Layout::new(step) else { return vec![] };
-        let (card, most_parts) =
-            (i64::from(step.target.multiprocessors), if step.target.arch >= 90 { CLUSTER } else { 1 });
+        let most_parts = if step.target.arch >= 90 { CLUSTER } else { 1 };
         let mut all = Vec::new();
         for slab in layout.slab_widths() {
             for (threads, held) in BLOCKS {
-                let one = Self { slab, parts: 1, threads, held, fused: true };
                 let clusters = (0..).map(|doublings| 1 << doublings).take_while(|&parts| parts <= most_parts);
-                all.extend(clusters.map(|parts| Self { parts, ..one }));
-                for blocks in [card, card * one.resident()] {
-                    // Few distinct numbers make few kernels.
-                    let parts = (blocks / step.typical(&layout.slabs(slab))).clamp(1, MOST_SETS / one.shares(&layout));
-                    let coarse = (power_of_two(parts) / 8).max(1);
-                    all.push(Self { parts: parts / coarse * coarse, fused: false, ..one });
-                }
+                let waves = [1, RESIDENT_PACKS / threads / held].map(Launches::Two);
+                let ways = clusters.map(Launches::One).chain(waves);
+                all.extend(ways.map(|launches| Self { slab, threads, held, launches }));
             }
         }
         all.dedup();
@@ -85,12 +85,17 @@ impl Family for GroupNorm {
     fn estimates(step: Step, candidates: &[Self]) -> Vec<f64> {
         let layout = Layout::new(step).expect("there were candidates");
         let [images, pixels] = [0, 1].map(|axis| step.typical(&layout.points.shape[axis]));
-        candidates.iter().map(|own| own.nanoseconds(step, &layout, images, pixels)).collect()
+        // A class of many images also takes the calls whose usual number of images is as much work.
+        let fewer = usual(&layout.points.shape[0]).clamp(1, images);
+        let sizes =
+            [(images, pixels), (fewer, (pixels * images / fewer).min(layout.points.shape[1].max_value().max(1)))];
+        let time = |own: &Self| sizes.iter().map(|&(n, pixels)| own.nanoseconds(step, &layout, n, pixels) / 2.0).sum();
+        candidates.iter().map(time).collect()
     }
 
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
         let layout = Layout::new(step).expect("it was a candidate");
-        let passes: &[_] = if self.fused { &[(true, true)] } else { &[(true, false), (false, true)] };
+        let passes: &[_] = if self.is_fused() { &[(true, true)] } else { &[(true, false), (false, true)] };
         Ok(passes.iter().filter_map(|&(measures, applies)| self.launch(step, &layout, measures, applies)).collect())
     }
 }
@@ -157,6 +162,22 @@ impl Layout {
 }
 
 impl GroupNorm {
+    fn is_fused(self) -> bool {
+        matches!(self.launches, Launches::One(_))
+    }
+
+    /// The blocks that share a slab, at these sizes.
+    fn parts(self, step: Step, layout: &Layout, images: &Dim, pixels: &Dim) -> Dim {
+        match self.launches {
+            Launches::One(parts) => parts.into(),
+            Launches::Two(each) => Dim::from(each * i64::from(step.target.multiprocessors))
+                .floor_div((images * (layout.channels / self.slab)).maximum(1))
+                .minimum(pixels.ceil_div(self.rows(layout)))
+                .minimum(MOST_SETS / self.shares(layout))
+                .maximum(1),
+        }
+    }
+
     /// Blocks on a multiprocessor.
     fn resident(self) -> i64 {
         RESIDENT_PACKS / self.threads / self.held
@@ -173,22 +194,22 @@ impl GroupNorm {
     }
 
     fn fits(self, layout: &Layout) -> bool {
-        let sets = if self.fused { self.parts * self.shares(layout) } else { 1 };
+        let sets = if let Launches::One(parts) = self.launches { parts * self.shares(layout) } else { 1 };
         let shared =
             self.rows(layout) * ((self.slab / layout.run | 1) * 8 + 4) + self.slab / layout.group * (32 * sets + 8);
         self.rows(layout) > 0 && sets <= MOST_SETS && shared <= SHARED_BYTES
     }
 
     fn nanoseconds(self, step: Step, layout: &Layout, images: i64, pixels: i64) -> f64 {
+        let parts = self.parts(step, layout, &images.into(), &pixels.into()).max_value();
         let (card, rows) = (i64::from(step.target.multiprocessors), self.rows(layout));
-        let (blocks, packs) =
-            (images * (layout.channels / self.slab) * self.parts, (pixels - 1) / (self.parts * rows) + 1);
+        let (blocks, packs) = (images * (layout.channels / self.slab) * parts, (pixels - 1) / (parts * rows) + 1);
         let [each, waves] = [card, card * self.resident()].map(|at_once| ((blocks - 1) / at_once + 1) as f64);
         let batches = ((packs - 1) / self.held + 1) as f64;
         // A slab's piece of a pixel takes whole sectors, and a part of a line costs more than its share.
         let piece = (self.slab * layout.element_bytes + 31) / 32 * 32;
         let bytes = (packs * rows).min(pixels) as f64 * (piece as f64 + fitted("group_norm_piece", 16.0));
-        let passes = if self.fused { 3.0 - 1.0 / batches } else { 3.0 };
+        let passes = if self.is_fused() { 3.0 - 1.0 / batches } else { 3.0 };
         let moving = together([
             passes * bytes * each * fitted("group_norm_byte", 0.018),
             passes * bytes * blocks as f64 / card as f64 * fitted("group_norm_cached_byte", 0.028),
@@ -199,7 +220,7 @@ impl GroupNorm {
             + fitted("group_norm_block", 600.0)
             + fitted("group_norm_warp", 10.0) * warps * each / waves
             + fitted("group_norm_merge", 400.0) * merges.ceil();
-        let meeting = match (self.fused, self.parts) {
+        let meeting = match (self.is_fused(), parts) {
             (true, 1) => 0.0,
             (true, parts) => {
                 waves * (fitted("group_norm_cluster", 500.0) + fitted("group_norm_part", 50.0) * parts as f64)
@@ -212,7 +233,9 @@ impl GroupNorm {
     fn launch(self, step: Step, layout: &Layout, measures: bool, applies: bool) -> Option<Launch> {
         let (node, &Layout { ref points, channels, group, width, run, .. }) = (step.node(), layout);
         let Op::Norm { kind: NormKind::Standard { epsilon }, ref input, .. } = node.op else { return None };
-        let (Self { slab, parts, threads, fused, .. }, mut io) = (self, Emitter::new(step));
+        let (Self { slab, threads, .. }, fused, mut io) = (self, self.is_fused(), Emitter::new(step));
+        let parts = self.parts(step, layout, &points.shape[0], &points.shape[1]);
+        let (tasks, most_parts) = (layout.slabs(slab) * &parts, parts.max_value());
         let (held, shares) = (self.held.min(2 * most_copies(node.exprs()) as i64 / width), self.shares(layout));
         let varies = |part: &unstall_ir::Expr| match part.kind() {
             Kind::Load { value, offset, .. } if step.plan.places[value.index()] == Place::Weight => {
@@ -228,29 +251,38 @@ impl GroupNorm {
             width,
             run,
             slab,
-            parts,
+            most_parts,
             shares,
             held,
             resident: self.resident(),
             measures,
             applies,
-            clustered: fused && parts > 1,
+            clustered: fused && most_parts > 1,
             steady: !node.stores.iter().any(|store| store.expr.any(varies)),
         });
         io.size("images", &points.shape[0]);
         io.size("pixels", &points.shape[1]);
+        io.size("parts", &parts);
+        io.divider("by_parts", &parts, &tasks);
         io.operand("input", &input.expr, points, width as usize);
         io.stores("store", if applies { &node.stores } else { &[] }, points, width as usize);
-        if !fused {
-            io.scratch(layout.slabs(slab) * (slab / group * parts * shares * 16));
-        }
+        let (max_blocks, way) = match self.launches {
+            Launches::One(parts) => {
+                let most = step.grid(&tasks).next_multiple_of(parts as u32);
+                (most, format!("in {parts} parts"))
+            }
+            Launches::Two(each) => {
+                // The tasks do not grow with the sizes, and the room for them must.
+                let blocks = each * i64::from(step.target.multiprocessors);
+                let by_pixels = layout.slabs(slab) * points.shape[1].ceil_div(self.rows(layout)).maximum(1);
+                io.scratch(layout.slabs(slab).maximum(blocks).minimum(by_pixels) * (slab / group * shares * 16));
+                (step.grid(&tasks).max(blocks.min(tasks.max_value()) as u32), format!("in two passes of {each}"))
+            }
+        };
         Some(Launch {
-            max_blocks: step.grid(&(layout.slabs(slab) * parts)).next_multiple_of(parts as u32),
-            cluster: if fused && parts > 1 { parts as u32 } else { 0 },
-            detail: format!(
-                "{slab} channels in {parts} parts of {threads}x{held}{}",
-                if fused { "" } else { ", two passes" }
-            ),
+            max_blocks,
+            cluster: if fused && most_parts > 1 { most_parts as u32 } else { 0 },
+            detail: format!("{slab} channels by {threads}x{held} {way}"),
             ..io.finish("group_norm.cu", "group_norm", threads as u32)
         })
     }

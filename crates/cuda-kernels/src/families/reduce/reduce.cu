@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) ENTRY(PARAMETERS) {
     const Index tiles = ceil_div<Index>(io.outputs, TEAMS * OUT);
     u32 parts = 1;
 #if SPLIT
-    if (0 < tiles && tiles < gridDim.x) {
+    if (0 < tiles && tiles < gridDim.x && io.length >= SPLIT_BATCHES * BATCH * STEP) {
         parts = greater<Position>(lesser<Position>(gridDim.x / u32(tiles), io.length / (2 * BATCH * STEP)), 1);
     }
 #endif
