@@ -1,7 +1,6 @@
 //! Refits the constants of the estimates. `scripts/fit` runs these two; neither is a test.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use rayon::prelude::*;
 use unstall_cuda::tune::{Bench, Way};
@@ -13,9 +12,8 @@ use unstall_cuda_kernels::launch::Target;
 use unstall_cuda_kernels::listing::Kernels;
 use unstall_cuda_kernels::{Choice, Family, Step};
 use unstall_ir::{Attention, Cell, DType, Expr, Graph, Op, Operand, Unary, Zeroed};
-use unstall_rewrite::Plan;
 
-use crate::gemm_graphs::{biased, convolve, linear};
+use crate::gemm_graphs::{biased, convolve, linear, residual_layers};
 use crate::graphs::shape;
 use crate::harness::{Setup, compiler, gpu};
 use crate::{image_layers, recurrence};
@@ -26,7 +24,7 @@ const RANKS: [usize; 8] = [0, 1, 2, 3, 5, 8, 13, 21];
 const LAUNCH: f64 = 1500.0;
 
 /// Chains of layers over one size `n`, with the values of it to time them at.
-fn models() -> Vec<(Arc<Plan>, Vec<i64>)> {
+fn models() -> Vec<(Graph, Vec<i64>, Setup)> {
     let mut products = Graph::default();
     let n = products.dimension("n", 1, 1, 8192);
     let mut x = products.input("x", DType::F16, shape![n, 384]);
@@ -64,7 +62,10 @@ fn models() -> Vec<(Arc<Plan>, Vec<i64>)> {
     let sizes = [vec![16, 128, 1024, 8192], vec![1, 4, 32], vec![77, 384, 1500, 4096], vec![1, 8, 64]];
     let layers = [image_layers::filters(), image_layers::group_norms(), image_layers::narrow_convolutions()];
     let all = [products, images, heads, cells].into_iter().zip(sizes).chain(layers.map(|graph| (graph, vec![1])));
-    all.map(|(graph, sizes)| (Setup::fp16().plan(&graph), sizes)).collect()
+    let others = [(DType::F16, Setup::fp16().mma()), (DType::F32, Setup::fp32()), (DType::F32, Setup::fp32().mma())];
+    let others = others.map(|(dtype, setup)| ((residual_layers(dtype), vec![8, 1, 48]), setup));
+    let all = all.map(|model| (model, Setup::fp16())).chain(others);
+    all.map(|((graph, sizes), setup)| (graph, sizes, setup)).collect()
 }
 
 /// The numbers that a variable lists, if it is set.
@@ -77,7 +78,7 @@ fn samples_file() -> String {
 }
 
 /// Writes the card's architecture and multiprocessors, then `model size step nanoseconds configuration` for each timing.
-/// `UNSTALL_FIT_MODELS` and `UNSTALL_FIT_RANKS` may list the models and the ranks to time.
+/// `UNSTALL_FIT_MODELS`, `UNSTALL_FIT_SIZES` and `UNSTALL_FIT_RANKS` may list what to time.
 #[test]
 #[ignore = "scripts/fit runs it"]
 fn measure() {
@@ -85,10 +86,14 @@ fn measure() {
     let target = &device.target();
     let mut lines = format!("{} {}\n", target.arch, target.multiprocessors);
     let (chosen, ranks) = (listed("UNSTALL_FIT_MODELS"), listed("UNSTALL_FIT_RANKS").unwrap_or(RANKS.into()));
-    for (model, (plan, sizes)) in models().iter().enumerate() {
+    for (model, (graph, sizes, setup)) in models().iter().enumerate() {
+        let target = &setup.target(target);
+        let sizes =
+            listed("UNSTALL_FIT_SIZES").map_or(sizes.clone(), |own| own.iter().map(|&size| size as i64).collect());
         if chosen.as_ref().is_some_and(|chosen| !chosen.contains(&model)) {
             continue;
         }
+        let plan = &setup.plan(graph);
         let way = |(symbols, rank): (_, usize)| {
             let prefer = |step: Step| Choice::best(step, rank + 1).pop();
             let kernels = Kernels::choose(plan, target, symbols, prefer).unwrap();
@@ -176,9 +181,11 @@ fn refit() {
         let key = [0, 1, 2].map(|word| words[word].parse().unwrap());
         timed.entry(key).or_default().insert(words[4], words[3].parse().unwrap());
     }
+    let plans: Vec<_> = models.iter().map(|(graph, _, setup)| (setup.plan(graph), setup.target(target))).collect();
     let step = |key| -> Step {
         let key: &[i64; 3] = key;
-        Step { plan: &models[key[0] as usize].0, target, symbols: &key[1..2], index: key[2] as usize }
+        let (plan, target) = &plans[key[0] as usize];
+        Step { plan, target, symbols: &key[1..2], index: key[2] as usize }
     };
     let steps: Vec<_> = timed.iter().map(|(key, times)| (step(key), times.clone())).collect();
     descend::<gemm::Gemm>(&steps);

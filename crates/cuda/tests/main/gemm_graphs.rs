@@ -4,8 +4,12 @@ use unstall_ir::reference::testing::random_in;
 use unstall_ir::*;
 
 pub fn weights(g: &mut Graph, dtype: DType, shape: &[usize]) -> ValueId {
-    let seed = g.values.len() as u64;
-    g.constant(random_in(dtype, shape, -0.3, 0.3, seed))
+    // Large ones repeat themselves, since a debug build is slow to draw them.
+    let (seed, count) = (g.values.len() as u64, shape.iter().product::<usize>());
+    let drawn = random_in(dtype, &[count.min(65_521)], -0.3, 0.3, seed);
+    let mut bytes = drawn.bytes().repeat(count.div_ceil(65_521));
+    bytes.truncate(count * dtype.size());
+    g.constant(Tensor::new(dtype, shape.to_vec(), bytes).unwrap())
 }
 
 /// `finish` of `x` plus a bias along its last axis.
@@ -106,7 +110,12 @@ pub fn convolve(g: &mut Graph, x: ValueId, columns: usize, windows: &[Window], t
     convolve_groups(g, x, (columns, 1), windows, transposed)
 }
 
-pub fn convolve_groups(
+pub fn convolve_groups(g: &mut Graph, x: ValueId, size: (usize, i64), windows: &[Window], transposed: bool) -> ValueId {
+    let y = convolution(g, x, size, windows, transposed);
+    biased(g, y, |_, _, y| &y * y.unary(Unary::Sigmoid))
+}
+
+pub fn convolution(
     g: &mut Graph,
     x: ValueId,
     (columns, groups): (usize, i64),
@@ -138,8 +147,49 @@ pub fn convolve_groups(
         groups,
         transposed,
     };
-    let y = g.compute(dtype, shape, Op::Conv(Box::new(conv)));
-    biased(g, y, |_, _, y| &y * y.unary(Unary::Sigmoid))
+    g.compute(dtype, shape, Op::Conv(Box::new(conv)))
+}
+
+/// The products of a transformer's layer and blocks of a residual network, for a batch of `n`.
+pub fn residual_layers(dtype: DType) -> Graph {
+    let mut g = Graph::default();
+    let n = g.dimension("n", 1, 8, 64);
+    let x = g.input("tokens", dtype, vec![n.clone(), 128.into(), 768.into()]);
+    let x = g.map(dtype, vec![&n * 128, 768.into()], |g, at| {
+        g.at(x, &[at[0].floor_div(128), at[0].modulo(128), at[1].clone()])
+    });
+    let x = biased(&mut g, x, |_, _, x| x);
+    let mut y = x;
+    for columns in [768, 3072, 768, 2304] {
+        y = linear(&mut g, y, columns, true);
+        y = biased(&mut g, y, |g, at, y| match columns {
+            768 => y + g.at(x, at),
+            3072 => y.unary(Unary::Gelu),
+            _ => y,
+        });
+    }
+    let mut ends = vec![y];
+    let blocks: [(i64, i64, &[_]); 3] =
+        [(56, 256, &[(64, 1), (64, 3), (256, 1)]), (14, 1024, &[(256, 1), (256, 3), (1024, 1)]), (7, 512, &[(512, 3)])];
+    for (side, channels, layers) in blocks {
+        let x = g.input(&format!("pixels{side}"), dtype, vec![n.clone(), side.into(), side.into(), channels.into()]);
+        let x = biased(&mut g, x, |_, _, x| x);
+        ends.push(layers.iter().fold(x, |y, &(columns, taps)| {
+            let window = || (taps, 1, 1, (taps / 2).into());
+            let y = convolution(&mut g, y, (columns, 1), &[window(), window()], false);
+            biased(&mut g, y, |g, at, y| {
+                let y = if columns as i64 == channels { y + g.at(x, at) } else { y };
+                y.binary(Binary::Max, &y.like(0.0))
+            })
+        }));
+    }
+    // So that no product writes to a caller's buffer.
+    for (number, y) in ends.into_iter().enumerate() {
+        let op = Op::Norm { kind: NormKind::Rms { epsilon: 1e-5 }, axes: 1, input: g.operand(y) };
+        let y = g.compute(dtype, g[y].shape.clone(), op);
+        g.output(&format!("y{number}"), y);
+    }
+    g
 }
 
 /// An image `[batch, height, width, channels]`.

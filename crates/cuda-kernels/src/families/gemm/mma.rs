@@ -148,7 +148,7 @@ impl<'a> Problem<'a> {
     }
 
     fn spare_registers(&self, shape: Shape) -> i64 {
-        let rows = shape.m / (4 * shape.warps()) * self.product.map_or(0, |product| 1 + product.axes.len() as i64);
+        let rows = shape.m / (4 * shape.warps()) * self.product.map_or(0, |product| 2 + product.axes.len() as i64);
         let working = WORKING_REGISTERS + if self.coded || self.product.is_none() { 24 } else { 0 };
         shape.registers() - shape.warp_m * shape.warp_n / 32 - 2 * self.fragments(shape) - rows - working
     }
