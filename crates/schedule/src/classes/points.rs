@@ -106,7 +106,10 @@ impl<'a> Space<'a> {
 
         // The sort is stable, so the positions that must be classes stay among candidates of equal work.
         let (usual, low, high) = (work_at(0.0), work_at(-2.0).max(self.small), work_at(2.0));
-        let mut works = vec![0.0];
+        // With a state that grows, nearly every call is one step, at the usual batch or at the largest.
+        let grows = self.graph.states.iter().any(|state| state.length_axis().is_some());
+        let is_step = |[work, length]: [f64; 2]| grows && (work == 0.0 || work == 1.0 && length > 0.0);
+        let mut works = if grows && !self.graph.open { vec![0.0, 1.0] } else { vec![0.0] };
         if high > low {
             works.extend([-1.0, 2.0].into_iter().filter(|&at| work_at(at) >= low));
             let apart = ((high / low).log2() * lengths.len().min(2) as f64 / MOST_CANDIDATES).max(1.0 / PER_OCTAVE);
@@ -127,7 +130,9 @@ impl<'a> Space<'a> {
         let point = |at: [f64; 2]| Point {
             symbols: self.symbols_at(at),
             measures: [work_at(at[0]) as i64, length_at(at[1]) as i64],
-            forced: at == last || at == [0.0, 0.0] || at == [-1.0, 0.0] || at[1] == 0.0 && small.contains(&at[0]),
+            forced: [last, [0.0, 0.0], [-1.0, 0.0]].contains(&at)
+                || is_step(at)
+                || at[1] == 0.0 && small.contains(&at[0]),
         };
         works.iter().flat_map(|&work| lengths.iter().map(move |&length| [work, length])).map(point).collect()
     }
