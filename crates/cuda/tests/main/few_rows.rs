@@ -14,7 +14,7 @@ use crate::harness::{Rig, Setup, compile_everywhere, gpu};
 pub type Matrix<'a> = &'a dyn Fn(&mut Graph, usize, usize) -> Operand;
 
 pub const RMS: NormKind = NormKind::Rms { epsilon: 1e-5 };
-pub const SHAPES: [&str; 7] = ["8w64k20m", "16w64k20m", "8w64k0m", "8w96k20m", "8w32k20m", "8w64k40m", "4w64k20m"];
+pub const SHAPES: [&str; 4] = ["8w96k0m", "8w96k20m", "8w64k0m", "4w64k0m"];
 
 pub fn project(g: &mut Graph, x: ValueId, columns: usize, matrix: Matrix) -> ValueId {
     let b = matrix(g, g[x].shape[1].max_value() as usize, columns);

@@ -3,8 +3,9 @@
 // A tile is 16 columns by ROWS rows; more rows take further passes. Blocks loop over the tiles of all members, which
 // are products of the same A. EACH_MEMBER lists MEMBER(number, first tile, columns, gated).
 //
-// WORKERS warps take a tile's steps in turn. Each has a ring of SLOTS steps to itself, which it fills before it waits for
-// the previous kernel, and then keeps full across tiles. One more warp adds their sums in a fixed order, and stores.
+// WORKERS warps share a tile's steps, and take BUNCH of them at a turn. Each has a ring of SLOTS turns to itself, which it
+// fills before it waits for the previous kernel, and then keeps full across tiles. One more warp adds their sums in a
+// fixed order and stores them, for BATCH tiles at a time.
 //
 // A step spans STEP_LINES lines of each row of A. Those pass through the rings too, unless all are KEPT. With NORMED,
 // the block computes them: see normed.cuh.
@@ -18,12 +19,14 @@
 #include "normed.cuh"
 #endif
 
-constexpr int TURNS = ceil_div(STEPS, WORKERS), RUN = RUN_COLUMNS;
-static_assert(THREADS == 32 * WORKERS + 32 && ROWS <= 16 && SLOTS >= 2);
+constexpr int TURNS = ceil_div(STEPS, WORKERS * BUNCH), RUN = RUN_COLUMNS;
+static_assert(THREADS == 32 * WORKERS + 32 && BATCH * ROWS <= 16 && SLOTS >= 2);
+// The barriers of `parts`. That of normed.cuh lies between them.
+constexpr int WRITTEN = 1, READ = 3;
 
 struct Shared {
-    Chunk slots[WORKERS][SLOTS][RECORD + (KEPT ? 0 : STEP_LINES * ROWS * LINE)];
-    Parts parts[2][WORKERS];
+    Chunk slots[WORKERS][SLOTS][BUNCH][RECORD + (KEPT ? 0 : STEP_LINES * ROWS * LINE)];
+    Parts parts[WORKERS][BATCH];
 #if KEPT
     Chunk a[STEPS * STEP_LINES][ROWS * LINE];
 #endif
@@ -33,33 +36,37 @@ struct Worker {
     Shared& s;
     const Io& io;
     const u32 warp, lane = threadIdx.x % 32;
-    // The next step to load.
+    // The next turn to load.
     Source source;
     u32 next_tile, next_turn;
+    bool has_written = false;
 
-    static DEVICE bool exists(u32 step) { return STEPS % WORKERS == 0 || step < STEPS; }
+    DEVICE u32 step_of(u32 turn, int i) const { return (turn * BUNCH + i) * WORKERS + warp; }
+    static DEVICE bool exists(u32 step) { return STEPS % (WORKERS * BUNCH) == 0 || step < STEPS; }
 
     DEVICE void load_weights(u32 slot) {
-        const u32 step = next_turn * WORKERS + warp;
-        source.copy(shared_address(s.slots[warp][slot]), step, next_tile < TILES && exists(step));
+        EACH(i, BUNCH) {
+            const u32 step = step_of(next_turn, i);
+            source.copy(shared_address(s.slots[warp][slot][i]), step, next_tile < TILES && exists(step));
+        }
         if (++next_turn == TURNS) next_turn = 0, source.move_to(io, next_tile += gridDim.x);
     }
 
 #if !NORMED
-    // Copies the lane's chunk of a row's line, as line `own` of a tile.
+    // Copies the lane's chunk of a row's line, as line `own` of a tile. Nothing uses the sums of a row that does not exist.
     DEVICE void load_line(const Chunk* tile, u32 line, int first_row, u32 own, bool wanted) const {
         constexpr bool WHOLE = DEPTH_BYTES == STEPS * STEP_LINES * LINE_BYTES;
-        const u32 chunk = line * LINE + lane % LINE, row = min(first_row + int(own), int(io.rows) - 1);
+        const u32 chunk = line * LINE + lane % LINE, row = first_row + own;
         const int bytes = WHOLE ? 16 : min(max(DEPTH_BYTES - 16 * int(chunk), 0), 16);
         const Chunk* from = (const Chunk*)(io.image + io.image_offset) + (row * PITCH + (bytes > 0 ? chunk : 0));
-        copy_chunk_if(wanted, shared_address(tile + swizzled(own, lane % LINE)), from, bytes);
+        copy_chunk_if(wanted && row < io.rows, shared_address(tile + swizzled(own, lane % LINE)), from, bytes);
     }
 
     // Those of the warp's own steps.
     DEVICE void keep_rows(int first_row) const {
 #if KEPT
 #pragma unroll 4
-        for (u32 first = 0; first < TURNS * STEP_LINES * ROWS; first += 4) {
+        for (u32 first = 0; first < ceil_div(STEPS, WORKERS) * STEP_LINES * ROWS; first += 4) {
             const u32 at = first + lane / LINE, step = at / ROWS / STEP_LINES * WORKERS + warp;
             const u32 line = min(step, STEPS - 1) * STEP_LINES + at / ROWS % STEP_LINES;
             load_line(s.a[line], line, first_row, at % ROWS, step < STEPS);
@@ -71,10 +78,9 @@ struct Worker {
     // Ends the slot's group of copies.
     DEVICE void load_rows(u32 slot, u32 tile, u32 turn, int first_row) const {
 #if !KEPT
-        const u32 step = turn * WORKERS + warp;
-        EACH(line, STEP_LINES) EACH(i, ceil_div(ROWS, 4)) {
-            const u32 own = 4 * i + lane / LINE;
-            const Chunk* to = s.slots[warp][slot] + RECORD + line * ROWS * LINE;
+        EACH(i, BUNCH) EACH(line, STEP_LINES) EACH(quad, ceil_div(ROWS, 4)) {
+            const u32 step = step_of(turn, i), own = 4 * quad + lane / LINE;
+            const Chunk* to = s.slots[warp][slot][i] + RECORD + line * ROWS * LINE;
             load_line(to, step * STEP_LINES + line, first_row, own, tile < TILES && exists(step) && own < ROWS);
         }
 #endif
@@ -83,64 +89,77 @@ struct Worker {
 
     DEVICE void fill() {
         next_turn = 0, source.move_to(io, next_tile = blockIdx.x);
-        ROLLED for (u32 slot = 0; slot < SLOTS; ++slot) load_weights(slot);
+        ROLLED for (u32 slot = 0; slot < SLOTS; ++slot) load_weights(slot), commit_copies();
     }
 
-    DEVICE void pass(int first_row, u32& parity) {
+    // Adds the turn in a slot, and gives the slot to a later one.
+    DEVICE void take(Sums& sums, u32 slot, u32 turn, int first_row) {
+        wait_for_copies<SLOTS - 1>();
+        __syncwarp();
+        EACH(i, BUNCH) {
+            const Chunk* record = s.slots[warp][slot][i];
+#if KEPT
+            if (exists(step_of(turn, i))) sums.add(record, s.a[step_of(turn, i) * STEP_LINES]);
+#else
+            if (exists(step_of(turn, i))) sums.add(record, record + RECORD);
+#endif
+        }
+        __syncwarp();
+        const u32 later_tile = next_tile, later_turn = next_turn;
+        load_weights(slot);
+        load_rows(slot, later_tile, later_turn, first_row);
+    }
+
+    DEVICE void pass(int first_row) {
 #pragma unroll(KEPT ? SLOTS : 1)
-        for (u32 slot = 0; slot < SLOTS; ++slot) {
+        for (u32 slot = 0; slot < (NORMED ? 0 : SLOTS); ++slot) {
             load_rows(slot, blockIdx.x + slot / TURNS * gridDim.x, slot % TURNS, first_row);
         }
-        u32 slot = 0;
-        ROLLED for (u32 tile = blockIdx.x; tile < TILES; tile += gridDim.x, parity ^= 1) {
+        ROLLED for (u32 tile = blockIdx.x, slot = 0, place = 0; tile < TILES; tile += gridDim.x) {
             Sums sums;
-            ROLLED for (u32 step = warp; step < TURNS * WORKERS; step += WORKERS) {
-                wait_for_copies<SLOTS - 1>();
-                __syncwarp();
-                const Chunk* record = s.slots[warp][slot];
-#if KEPT
-                if (exists(step)) sums.add(record, s.a[step * STEP_LINES]);
-#else
-                if (exists(step)) sums.add(record, record + RECORD);
-#endif
-                __syncwarp();
-                const u32 later_tile = next_tile, later_turn = next_turn;
-                load_weights(slot);
-                load_rows(slot, later_tile, later_turn, first_row);
-                slot = slot == SLOTS - 1 ? 0 : slot + 1;
+            ROLLED for (u32 turn = 0; turn < TURNS; ++turn, slot = slot == SLOTS - 1 ? 0 : slot + 1) {
+                take(sums, slot, turn, first_row);
             }
-            sums.write(s.parts[parity][warp]);
-            sync_at<THREADS>(1);
+            if (place == 0 && has_written) sync_at<THREADS>(READ);
+            sums.write(s.parts[warp][place]);
+            has_written = true;
+            if (++place == BATCH || tile + gridDim.x >= TILES) place = 0, arrive_at<THREADS>(WRITTEN);
         }
     }
 };
 
-// A lane finishes a run of one row. What the stores load is fetched while the sums are made.
-DEVICE void finish(const Shared& s, const Io& io, int first_row, u32& parity) {
-    const int own = threadIdx.x % 32 / 2, row = first_row + own, run = threadIdx.x % 2 * RUN;
-    ROLLED for (int tile = blockIdx.x; tile < TILES; tile += gridDim.x, parity ^= 1) {
-        const auto total = [&](Sum gain) {
-            Pack<Sum, RUN> sums = {};
-            EACH(warp, WORKERS) {
-                const auto part = load<RUN>(&s.parts[parity][warp][own][run]);
-                EACH(i, RUN) sums[i] += part[i];
-            }
-            EACH(i, RUN) sums[i] *= gain;
-            return sums;
-        };
-#define MEMBER(number, from, columns, gated)                                                                        \
-    if (tile >= from && tile < from + ceil_div(columns, RECORD_COLUMNS)) {                                          \
-        const int column = (tile - from) * RECORD_COLUMNS + run, at = column >> gated;                              \
-        const bool exists = own < ROWS && row < io.rows && column < columns;                                        \
-        const Sum gain = gain_of((const Chunk*)io.weights##number, STEPS, columns);                                 \
-        Io::store##number##_Weights weights;                                                                        \
-        Io::store##number##_Loads loads;                                                                            \
-        if (exists) weights = io.store##number##_weights(0, row, at);                                               \
-        await_predecessor();                                                                                        \
-        if (exists) loads = io.store##number##_loads(0, row, at);                                                   \
-        __syncwarp();                                                                                               \
-        sync_at<THREADS>(1);                                                                                        \
-        if (exists) io.store##number##_with(0, row, at, total(gain), weights, loads);                               \
+// A lane finishes a run of one row of one tile. What the stores load is fetched while the sums are made.
+DEVICE void finish(const Shared& s, const Io& io, int first_row) {
+    const int lane = threadIdx.x % 32, place = lane / 2 / ROWS, own = lane / 2 % ROWS, run = lane % 2 * RUN;
+    const int row = first_row + own;
+    ROLLED for (int first = blockIdx.x; first < TILES; first += BATCH * gridDim.x) {
+        __syncwarp();
+        if (first_row > 0 || first > blockIdx.x) arrive_at<THREADS>(READ);
+#define MEMBER(n, from, columns, gated)                                                          \
+    const int column##n = (first + place * int(gridDim.x) - from) * RECORD_COLUMNS + run;        \
+    const bool exists##n = place < BATCH && row < io.rows && u32(column##n) < columns;           \
+    const Sum gain##n = gain_of((const Chunk*)io.weights##n, STEPS, columns);                    \
+    Io::store##n##_Weights weights##n;                                                           \
+    if (exists##n) weights##n = io.store##n##_weights(0, row, column##n >> gated);
+        EACH_MEMBER
+#undef MEMBER
+        await_predecessor();
+#define MEMBER(n, from, columns, gated) \
+    Io::store##n##_Loads loads##n;      \
+    if (exists##n) loads##n = io.store##n##_loads(0, row, column##n >> gated);
+        EACH_MEMBER
+#undef MEMBER
+        __syncwarp();
+        sync_at<THREADS>(WRITTEN);
+        Pack<Sum, RUN> sums = {};
+        EACH(warp, WORKERS) {
+            const auto part = load<RUN>(&s.parts[warp][place % BATCH][own][run]);
+            EACH(i, RUN) sums[i] += part[i];
+        }
+#define MEMBER(n, from, columns, gated)                                               \
+    if (exists##n) {                                                                  \
+        EACH(i, RUN) sums[i] *= gain##n;                                              \
+        io.store##n##_with(0, row, column##n >> gated, sums, weights##n, loads##n);   \
     }
         EACH_MEMBER
 #undef MEMBER
@@ -151,8 +170,8 @@ DEVICE void finish(const Shared& s, const Io& io, int first_row, u32& parity) {
 DEVICE void prefetch_further(const Io& io) {
 #ifdef AHEAD
     ROLLED for (int i = threadIdx.x % 32; i < AHEAD; i += 32) {
-        const u32 position = SLOTS * WORKERS + i, step = position % (TURNS * WORKERS);
-        const u32 tile = blockIdx.x + position / (TURNS * WORKERS) * gridDim.x;
+        const u32 position = SLOTS * BUNCH * WORKERS + i, step = position % (TURNS * BUNCH * WORKERS);
+        const u32 tile = blockIdx.x + position / (TURNS * BUNCH * WORKERS) * gridDim.x;
         Source source;
         source.move_to(io, tile);
         if (tile < TILES && step < STEPS) prefetch_to_l2(source.share(step), 16 * RECORD);
@@ -170,11 +189,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_stream(PARA
     release_successor();
     Io io(ARGUMENTS);
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-    u32 parity = 0;
     if (warp == WORKERS) {
         prefetch_further(io);
         const int rows = !GUARDED || io.wait() ? io.rows : 0;
-        ROLLED for (int row = 0; row < rows; row += ROWS) finish(s, io, row, parity);
+        ROLLED for (int row = 0; row < rows; row += ROWS) finish(s, io, row);
         return await_predecessor();
     }
     Worker worker{s, io, warp};
@@ -190,9 +208,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_stream(PARA
 #else
         worker.keep_rows(row);
 #endif
-        worker.pass(row, parity);
+        worker.pass(row);
     }
     // With no rows, the first copies must still land before the block gives up its memory.
-    commit_copies();
     wait_for_copies<0>();
 }

@@ -22,8 +22,10 @@ use crate::launch::Launch;
 
 /// A lane of one warp finishes each run of each row.
 const MOST_ROWS: i64 = 16;
-/// Bounds the copies that a warp has under way.
+/// Bounds the groups of copies that a warp has under way.
 const MOST_SLOTS: i64 = 16;
+/// A warp takes steps together up to this many bytes of weights, so that it can widen some while it waits for others.
+const TURN_BYTES: i64 = 2560;
 /// A block keeps rows of up to this many bytes, and does not load them again for each tile.
 const MOST_KEPT_BYTES: i64 = 32 << 10;
 /// On an H100, 525 MB took 186 to 200 µs as a stream and 166 µs through TMA. From this size, that is estimated to outweigh the
@@ -34,15 +36,16 @@ const LOST_NANOSECONDS_PER_BYTE: f64 = 6.5e-5;
 const STATIC_BYTES: i64 = 1024;
 /// The warps that multiply, the KiB of weights in a block's rings, and the MiB of the L2 cache for weights
 /// that are on their way. The first is preferred. On an H100 they took 49 to 55 µs for a layer of 122 MB.
-const SHAPES: [[i64; 3]; 7] =
-    [[8, 64, 20], [16, 64, 20], [8, 64, 0], [8, 96, 20], [8, 32, 20], [8, 64, 40], [4, 64, 20]];
+const SHAPES: [[i64; 3]; 4] = [[8, 96, 0], [8, 96, 20], [8, 64, 0], [4, 64, 0]];
 
 constants! {
     struct Constants {
         element: DType,
         rows: i64,
         workers: i64,
+        bunch: i64,
         slots: i64,
+        batch: i64,
         ahead: Option<i64>,
         guarded: bool,
         resident: i64,
@@ -68,6 +71,13 @@ pub struct Stream {
     warps: i64,
     ring_kib: i64,
     cached_mib: i64,
+}
+
+/// The steps of a turn, the turns of a ring, and all of a block's shared memory.
+struct Rings {
+    bunch: i64,
+    slots: i64,
+    shared_bytes: i64,
 }
 
 fn tiles(product: &Product) -> i64 {
@@ -97,9 +107,7 @@ impl Stream {
         }
         let rows = rows_of_a_pass(step, product);
         let all = SHAPES.map(|[warps, ring_kib, cached_mib]| Self { rows, warps, ring_kib, cached_mib });
-        // Sixteen warps have few registers each.
-        let fits = |own: &Self| (own.warps <= 8 || rows <= 2) && own.slots(step, product, normed).0 >= 2;
-        all.into_iter().filter(fits).collect()
+        all.into_iter().filter(|own| own.rings(step, product, normed).is_some()).collect()
     }
 
     /// With two blocks on a multiprocessor, the next kernel's fills its rings while this one's works.
@@ -111,16 +119,19 @@ impl Stream {
         normed || self.rows * product.weights.steps() * product.weights.span() * LINE_BYTES <= MOST_KEPT_BYTES
     }
 
-    /// The length of a ring, and the bytes of shared memory.
-    fn slots(self, step: Step, product: &Product, normed: bool) -> (i64, i64) {
+    fn rings(self, step: Step, product: &Product, normed: bool) -> Option<Rings> {
         let weights = &product.weights;
         let (record, lines) = (RECORD_COLUMNS * weights.column_bytes(), self.rows * weights.span() * LINE_BYTES);
-        let parts = 2 * self.warps * self.rows * (RECORD_COLUMNS + 4) * 4;
+        let parts = self.warps * MOST_ROWS * (RECORD_COLUMNS + 4) * 4;
         let kept = self.keeps_rows(product, normed);
         let (fixed, slot) = if kept { (parts + weights.steps() * lines, record) } else { (parts, record + lines) };
         let room = shared_room(step.target, Self::resident(step)) - STATIC_BYTES - fixed;
-        let slots = ((room / slot).min((self.ring_kib << 10) / record) / self.warps).min(MOST_SLOTS);
-        (slots, fixed + slots * slot * self.warps)
+        let steps = (room / slot).min((self.ring_kib << 10) / record) / self.warps;
+        let own_steps = (weights.steps() - 1) / self.warps + 1;
+        let suits = |&bunch: &i64| bunch == 1 || bunch * record <= TURN_BYTES && own_steps % bunch == 0;
+        let bunch = (1..=steps / 2).rev().find(suits)?;
+        let slots = (steps / bunch).min(MOST_SLOTS);
+        Some(Rings { bunch, slots, shared_bytes: fixed + slots * bunch * slot * self.warps })
     }
 
     /// By what the busiest multiprocessor loads, at the rates of a tile's estimate. Like that, it leaves out the wait
@@ -154,18 +165,22 @@ impl Stream {
         }
         first.weights.emit_coding(&mut io);
 
-        // Every block gets as many tiles, so that all end together.
-        let rounds = (all_tiles - 1) / i64::from(step.target.multiprocessors) + 1;
-        let (blocks, steps, layout) = ((all_tiles - 1) / rounds + 1, first.weights.steps(), first.weights.layout());
-        let (slots, shared_bytes) = self.slots(step, first, normed);
-        let beyond_rings = (rounds * ((steps - 1) / self.warps + 1) - slots).max(0) * self.warps;
+        // A product that nearly fills the card takes a place on every multiprocessor. One that it left free would get two
+        // blocks of the next kernel, and that of each kernel after it.
+        let multiprocessors = i64::from(step.target.multiprocessors);
+        let blocks = if 4 * all_tiles > 3 * multiprocessors { multiprocessors } else { all_tiles };
+        let (rounds, steps, layout) = ((all_tiles - 1) / blocks + 1, first.weights.steps(), first.weights.layout());
+        let Rings { bunch, slots, shared_bytes } = self.rings(step, first, normed).expect("it was a candidate");
+        let beyond_rings = (rounds * ((steps - 1) / self.warps + 1) - slots * bunch).max(0) * self.warps;
         let prefetch = Prefetch::new(members, self.cached_mib << 20);
         prefetch.iter().for_each(|prefetch| prefetch.emit_upcoming(&mut io, blocks));
         io.constants(Constants {
             element: first.element.dtype(),
             rows: self.rows,
             workers: self.warps,
+            bunch,
             slots,
+            batch: rounds.min(MOST_ROWS / self.rows),
             ahead: prefetch.map(|prefetch| prefetch.ahead(blocks).min(beyond_rings)),
             guarded: first.epilogue(step).guarded,
             resident: Self::resident(step),

@@ -58,7 +58,8 @@ struct Sums {
 // The weights are the left operand of mma.sync, and eight rows of A the right one.
 struct Sums {
     static constexpr int OCTETS = ceil_div(ROWS, 8);
-    Sum own[OCTETS][4] = {};
+    // Two sets, so that an instruction need not wait for the one before.
+    Sum own[2][OCTETS][4] = {};
 
     // A lane multiplies a quarter of each line, which is the same along the depth in both operands.
     static DEVICE void read(const Chunk* tile, u32 line, u32 (&to)[8]) {
@@ -77,7 +78,7 @@ struct Sums {
             read(lines, (8 * octet + lane / 4) % ROWS, x);
             UNROLL for (int i = 0; i < 8; i += 2) {
                 const u32 left[4] = {w[0][i], w[1][i], w[0][i + 1], w[1][i + 1]};
-                Mma<WeightOf<Element>, Element>::add(own[octet], left, x[i], x[i + 1]);
+                Mma<WeightOf<Element>, Element>::add(own[i / 2 % 2][octet], left, x[i], x[i + 1]);
             }
         }
     }
@@ -85,7 +86,7 @@ struct Sums {
     DEVICE void write(Parts& to) const {
         EACH(octet, OCTETS) EACH(i, 4) {
             const u32 row = 8 * octet + threadIdx.x % 4 * 2 + i % 2;
-            if (row < ROWS) to[row][threadIdx.x % 32 / 4 + i / 2 * 8] = own[octet][i];
+            if (row < ROWS) to[row][threadIdx.x % 32 / 4 + i / 2 * 8] = own[0][octet][i] + own[1][octet][i];
         }
     }
 };
