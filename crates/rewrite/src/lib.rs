@@ -81,7 +81,7 @@ pub fn plan(mut graph: Graph, options: &Options) -> Result<Plan, Error> {
         }),
         ("images", &|graph| {
             if options.many_threads {
-                images::simplify(graph)
+                images::simplify(graph, options)
             }
         }),
         ("siblings", &|graph| siblings::join_siblings(graph, options.many_threads)),

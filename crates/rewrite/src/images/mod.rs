@@ -1,13 +1,19 @@
 //! Rewrites that give a convolutional network less to compute. They follow `inline`, so a matrix is a plain view.
 
+mod excitation;
 mod upsampling;
 
-use unstall_ir::{DType, Graph, Operand, Tensor};
+use unstall_ir::{DType, Dim, Graph, Operand, Tensor};
 
 use crate::analysis::as_view;
+use crate::{Options, inline, prune};
 
-pub fn simplify(graph: &mut Graph) {
+pub fn simplify(graph: &mut Graph, options: &Options) {
     upsampling::fold_into_convolutions(graph);
+    if excitation::scale_weights(graph, options.narrow.is_some()) {
+        prune::prune(graph);
+        inline::inline(graph);
+    }
 }
 
 /// A matrix that is a constant of floats, which no codes stand behind.
@@ -19,11 +25,14 @@ struct Weights {
 }
 
 impl Weights {
+    fn constant<'a>(graph: &'a Graph, matrix: &Operand) -> Option<&'a Tensor> {
+        let tensor = graph[as_view(&matrix.expr)?.0].constant.as_ref()?;
+        (tensor.dtype().computed() == DType::F32 && tensor.encoding().is_none()).then_some(tensor)
+    }
+
     fn of(graph: &Graph, matrix: &Operand) -> Option<Self> {
-        let (value, index) = as_view(&matrix.expr)?;
-        let tensor = graph[value].constant.clone()?;
-        (tensor.dtype().computed() == DType::F32 && tensor.encoding().is_none()).then_some(())?;
-        let (offset, strides) = unstall_ir::Dim::flatten(&index, &graph[value].shape).affine(matrix.shape.len())?;
+        let (tensor, (value, index)) = (Self::constant(graph, matrix)?.clone(), as_view(&matrix.expr)?);
+        let (offset, strides) = Dim::flatten(&index, &graph[value].shape).affine(matrix.shape.len())?;
         let axes = matrix.shape.iter().zip(strides).map(|(extent, stride)| extent.as_const().zip(stride.as_const()));
         Some(Self { tensor, offset: offset.as_const()?, axes: axes.collect::<Option<_>>()? })
     }

@@ -182,6 +182,23 @@ fn nearest_upsampling_moves_into_a_convolution() {
 }
 
 #[test]
+fn an_excitation_scales_the_weights_of_a_large_image() {
+    let g = &mut Graph::default();
+    let [n, h, w] = [("n", 2), ("h", 9), ("w", 9)].map(|(name, usual)| g.dimension(name, 1, usual, 9));
+    let x = g.input("image", DType::F32, vec![n.clone(), 8.into(), h.clone(), w.clone()]);
+    let x = conv(g, x, 16, 3, 1);
+    let flat = g.reshape(x, vec![n, 16.into(), h * w]);
+    let means = mean(g, flat);
+    let y = g.map(DType::F32, g[x].shape.clone(), |g, at| {
+        g.at(x, at) * g.at(means, &[at[0].clone(), at[1].clone(), 0.into()]).unary(Unary::Sigmoid)
+    });
+    let y = conv(g, y, 8, 1, 0);
+    g.output("y", y);
+    let plan = check(g, IMAGES, "conv reduce map matmul", "map conv reduce map matmul");
+    assert_eq!(plan.graph[plan.graph.nodes[3].stores[0].value].elements().max_value(), 9 * 8 * 16);
+}
+
+#[test]
 fn odd_depths_get_a_pitch_and_the_tail_stays_wide() {
     let g = &mut Graph::default();
     let x = text(g, 5);
