@@ -161,3 +161,24 @@ fn an_index_out_of_range_fails_only_where_it_is_used() {
     let many = vec![random_in(DType::I32, &[300], -10.0, 10.0, 1)];
     setup(DType::F32).check(&graph, &[ids(&[]), ids(&[0, 10]), ids(&[9, -10, 5000]), ids(&[-11]), many]);
 }
+
+#[test]
+fn the_channels_of_a_pixel_share_its_resampling() {
+    let (mut graph, setup) = (Graph::default(), setup(DType::F16));
+    let n = graph.dimension("n", 1, 20_000, 20_000);
+    let x = graph.input("x", DType::F16, shape![n, 192]);
+    let y = graph.map(DType::F16, shape![&n * 3, 192], |graph, at| {
+        let place = Expr::size(&at[0]).cast(DType::F32) * Expr::number(DType::F32, 0.375);
+        let tap = |shift: i32| {
+            let whole = place.unary(Unary::Floor) + place.like(shift.into());
+            let weight = (place.like(2.0) - (&place - &whole).unary(Unary::Abs)) * place.like(0.25);
+            let row = whole.cast(DType::I64).binary(Binary::Min, &Expr::size(&n - 1));
+            weight * graph.gather(x, vec![row, Expr::size(&at[1])])
+        };
+        tap(0) + tap(1) + tap(2)
+    });
+    emit(&mut graph, y);
+    let listing = setup.listing(&setup.plan(&graph), &unstall_cuda_kernels::launch::Target::usual(90).unwrap());
+    assert!(listing.sources.iter().any(|source| source.contains("#define SHARES true")));
+    setup.check(&graph, &calls(&graph, ["n"], &[[1], [47]]));
+}

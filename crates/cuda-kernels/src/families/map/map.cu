@@ -1,6 +1,19 @@
 // Elementwise work. A thread takes WIDTH consecutive points of the axis that the stores run along.
 
-#if ACROSS == 0
+#if SHARES
+// Much of the work is the same along the last axis, as a resampling's is for all channels. A thread takes BATCH packs
+// of one row, and the compiler does that work once for them.
+extern "C" __global__ void __launch_bounds__(THREADS) map(PARAMETERS) {
+    release_successor();
+    Io io(ARGUMENTS);
+    if (!io.wait()) return;
+    constexpr int LANES = Io::columns / (BATCH * WIDTH);
+    ROLLED for (Index item = blockIdx.x * THREADS + threadIdx.x; item < io.items; item += gridDim.x * THREADS) {
+        const StaticDivider<Index, LANES> by_lanes;
+        EACH(i, BATCH) io.store(by_lanes.div(item), (by_lanes.mod(item) + i * LANES) * WIDTH);
+    }
+}
+#elif ACROSS == 0
 // All axes are one index. A thread has BATCH packs in flight.
 extern "C" __global__ void __launch_bounds__(THREADS) map(PARAMETERS) {
     release_successor();

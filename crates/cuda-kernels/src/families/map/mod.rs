@@ -10,9 +10,11 @@ use crate::{Entry, Error, Family, Kind, Step, sole};
 const THREADS: i64 = 256;
 /// Up to this many points, a thread for each is quickest.
 const FEW_POINTS: i64 = 1024;
+/// A thread takes several packs of a row if this many parts of the expressions are the same for all of them.
+const SHARED_PARTS: usize = 24;
 
 constants! {
-    struct Constants { index: DType, across: i64, width: usize, batch: usize }
+    struct Constants { index: DType, shares: bool, across: i64, width: usize, batch: usize }
 }
 
 pub const FAMILY: Entry = Entry::of::<Map>();
@@ -41,7 +43,7 @@ fn launches(step: Step) -> Vec<Launch> {
     let mut io = Emitter::new(step);
     let blocks = match crossing(step) {
         Some((axis, across)) => tiled(step, &mut io, &store, axis, across, copies),
-        None => flat(step, &mut io, &store, copies),
+        None => shared(step, &mut io, &store).unwrap_or_else(|| flat(step, &mut io, &store, copies)),
     };
     vec![Launch { max_blocks: step.grid(&blocks), ..io.finish("map.cu", "map", THREADS as u32) }]
 }
@@ -62,10 +64,36 @@ fn flat(step: Step, io: &mut Emitter, store: &Access, copies: usize) -> Dim {
     let fills_card = step.typical(total) / width as i64 > i64::from(step.target.multiprocessors) * 2048;
     let batch = if fills_card && width * store.element_bytes < 16 { (copies / width).min(4) } else { 1 };
     io.eager = true;
-    io.constants(Constants { index: index_of(&Dim::product(&node.shape)), across: 0, width, batch });
+    io.constants(Constants { index: index_of(&Dim::product(&node.shape)), shares: false, across: 0, width, batch });
     io.size("total", total);
     io.stores("store", &node.stores, &points, width);
     total.ceil_div(THREADS * (width * batch) as i64)
+}
+
+/// For a large map whose work is mostly the same along its last axis.
+fn shared(step: Step, io: &mut Emitter, store: &Access) -> Option<Dim> {
+    let (node, last) = (step.node(), step.node().shape.len().checked_sub(1)?);
+    let mut common = 0;
+    for expr in node.exprs() {
+        expr.visit(&mut |part| common += usize::from((1..1 << last).contains(&part.axis_mask())));
+    }
+    let points = Points::merged(&node.shape, [0..last, last..last + 1]);
+    let (columns, width) = (node.shape[last].as_const().filter(|_| common >= SHARED_PARTS)?, store.width(&points));
+    let (packs, card) = (columns / width as i64, i64::from(step.target.multiprocessors) * 512);
+    // Neighbouring threads still fill two sectors, and there are enough of them.
+    let suits = |batch: &i64| {
+        columns % (batch * width as i64) == 0
+            && packs >= 4 * batch
+            && step.typical(&points.shape[0]) * packs / batch >= card
+    };
+    let batch = [4, 2].into_iter().find(suits).filter(|_| most_copies(node.exprs()) >= width)?;
+    let items = &points.shape[0] * (packs / batch);
+    let index = index_of(&Dim::product(&node.shape));
+    io.constants(Constants { index, shares: true, across: 0, width, batch: batch as usize });
+    io.size("columns", &columns.into());
+    io.size("items", &items);
+    io.stores("store", &node.stores, &points, width);
+    Some(items.ceil_div(THREADS))
 }
 
 fn tiled(step: Step, io: &mut Emitter, store: &Access, axis: usize, across: i64, copies: usize) -> Dim {
@@ -77,7 +105,7 @@ fn tiled(step: Step, io: &mut Emitter, store: &Access, axis: usize, across: i64,
     let row_tiles = points.shape[1].ceil_div(across * batch as i64);
     let column_tiles = points.shape[2].ceil_div(THREADS / across * width as i64);
     let tiles = &points.shape[0] * &row_tiles * &column_tiles;
-    io.constants(Constants { index: index_of(&Dim::product(&node.shape)), across, width, batch });
+    io.constants(Constants { index: index_of(&Dim::product(&node.shape)), shares: false, across, width, batch });
     io.size("rows", &points.shape[1]);
     io.size("columns", &points.shape[2]);
     io.size("tiles", &tiles);
