@@ -21,6 +21,7 @@ constants! {
         stored: DType,
         index: DType,
         width: i64,
+        ahead: i64,
         /// Blocks on a multiprocessor.
         resident: i64,
         /// Whether the constants of the epilogue are the same at every pixel.
@@ -43,6 +44,7 @@ pub const FAMILY: Entry = Entry::of::<Depthwise>();
 pub struct Depthwise {
     pub tile: [i64; 2],
     pub width: i64,
+    pub ahead: i64,
 }
 
 #[derive(Clone)]
@@ -124,8 +126,15 @@ impl<'a> Problem<'a> {
     }
 
     /// The sums, two lines of inputs, the weights that several lines of outputs share, and addresses.
-    fn registers(&self, Depthwise { tile: [height, length], width }: Depthwise) -> i64 {
+    fn registers(&self, Depthwise { tile: [height, length], width, ahead }: Depthwise) -> i64 {
         let [y, x] = &self.axes;
+        if ahead > 0 {
+            let (weights, words) =
+                (((height - 1) * y.stride + 2).min(y.taps) * x.taps, (width * self.stored().size() as i64 + 3) / 4);
+            return width * (height * length + x.span(length) / 2 + weights)
+                + (ahead + 1) * words * x.span(length)
+                + 24;
+        }
         let weights = if height > 1 { ((height - 1) * y.stride + 1).min(y.taps) * x.taps } else { 2 };
         width * (height * length + 3 * x.span(length) / 2 + weights) + 24
     }
@@ -138,7 +147,7 @@ impl<'a> Problem<'a> {
         let (taps, outputs) = (self.axes[0].taps * self.axes[1].taps, own.tile[0] * own.tile[1]);
         let mut epilogue = 0;
         self.step.node().stores.iter().for_each(|store| store.expr.visit(&mut |_| epilogue += 1));
-        let each_input = 3 + if self.stored().is_narrow() { own.width } else { 0 };
+        let each_input = if own.ahead > 0 { 2 } else { 3 } + if self.stored().is_narrow() { own.width } else { 0 };
         60 + outputs * (8 + own.width * (taps + epilogue)) + self.inputs(own) * each_input + 2 * taps
     }
 
@@ -159,16 +168,16 @@ impl Family for Depthwise {
         let mut all = Vec::new();
         for width in [1, 2, 4, 8].into_iter().filter(|&width| problem.allows(width)) {
             for height in sizes(&problem.axes[0], &[1, 2, 4, 7]) {
-                all.extend(
-                    sizes(&problem.axes[1], &[1, 2, 4, 7, 8])
-                        .into_iter()
-                        .map(|length| Self { tile: [height, length], width }),
-                );
+                for length in sizes(&problem.axes[1], &[1, 2, 4, 7, 8]) {
+                    all.extend([0, 2].map(|ahead| Self { tile: [height, length], width, ahead }));
+                }
             }
         }
         all.retain(|&own| {
             problem.registers(own) <= MAX_REGISTERS
-                && (own.tile[0] == 1 || problem.instructions(own) <= MAX_INSTRUCTIONS)
+                && (own.ahead == 0
+                    || problem.axes[1].span(own.tile[1]) <= 32 && own.ahead < problem.axes[0].span(own.tile[0]))
+                && (own.tile[0] == 1 && own.ahead == 0 || problem.instructions(own) <= MAX_INSTRUCTIONS)
         });
         all
     }
@@ -193,7 +202,7 @@ impl Family for Depthwise {
 
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
         let (node, problem) = (step.node(), Problem::of(step).expect("it was a candidate"));
-        let (Problem { conv, image, axes: [y, x], .. }, &Self { tile, width }) = (&problem, self);
+        let (Problem { conv, image, axes: [y, x], .. }, &Self { tile, width, ahead }) = (&problem, self);
         let (last, items) = (node.shape.len() - 1, problem.items(*self));
         let varies = |part: &unstall_ir::Expr| {
             matches!(part.kind(), Part::Load { value, .. } if step.plan.places[value.index()] == Place::Weight)
@@ -205,6 +214,7 @@ impl Family for Depthwise {
             stored: problem.stored(),
             index: index_of(&items),
             width,
+            ahead,
             resident: problem.resident(*self),
             shares_weights: !node.stores.iter().any(|store| store.expr.any(varies)),
             tile_y: tile[0],
@@ -244,7 +254,8 @@ impl Family for Depthwise {
             &Points::merged(&node.shape, [0..1, lines, pixels, last..last + 1]),
             width as usize,
         );
-        let (max_blocks, detail) = (step.grid(&items.ceil_div(THREADS)), format!("{}x{}x{width}", tile[0], tile[1]));
+        let (max_blocks, detail) =
+            (step.grid(&items.ceil_div(THREADS)), format!("{}x{}x{width}+{ahead}", tile[0], tile[1]));
         Ok(vec![Launch { max_blocks, detail, ..io.finish("depthwise.cu", "depthwise", THREADS as u32) }])
     }
 }
