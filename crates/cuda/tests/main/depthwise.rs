@@ -1,10 +1,12 @@
 //! Convolutions that filter each channel by itself.
 
+use unstall_cuda_kernels::families::depthwise::Depthwise;
 use unstall_cuda_kernels::launch::Target;
 use unstall_ir::reference::testing::random;
 use unstall_ir::{Conv, DType, Dim, Graph, NormKind, Op, Unary, ValueId};
 
 use crate::graphs::{calls, emit, setup, shape};
+use crate::harness::sample_rig;
 
 /// A norm before and after the layer keeps its tensors in the arena, where their alignment is known.
 pub fn normalised(g: &mut Graph, x: ValueId) -> ValueId {
@@ -65,6 +67,10 @@ fn tiles_are_right_at_every_edge() {
         assert!(listing.contains("depthwise"), "{listing}");
         let sizes =
             if usual.len() == 3 { [[1, 1, 1], [2, 9, 15], [1, 14, 8]] } else { [[1, 1, 0], [2, 67, 0], [3, 128, 0]] };
-        setup.check(&graph, &calls(&graph, ["n", "h", "w"], &sizes));
+        let calls = calls(&graph, ["n", "h", "w"], &sizes);
+        setup.check(&graph, &calls);
+        if let Some(mut rig) = sample_rig::<Depthwise>(&setup.plan(&graph), 4) {
+            rig.check(&graph, &calls, setup.tolerance);
+        }
     }
 }

@@ -109,6 +109,21 @@ pub fn listing_of<F: Family>(plan: &Arc<Plan>, target: &Target, names: &str) -> 
     Listing::with_kernels(plan.clone(), target, each, kernels).unwrap()
 }
 
+/// On a GPU, loads `count` of a family's configurations, a prime number of places apart in its list.
+pub fn sample_rig<F: Family>(plan: &Arc<Plan>, count: usize) -> Option<Rig> {
+    let (device, Classes { classes, measures }) = (gpu()?, Listing::classes(plan));
+    let (target, last) = (device.target(), &classes[classes.len() - 1]);
+    let class = |number: usize| {
+        let pick = |step: Step| {
+            let mut all = F::candidates(step);
+            (11 * number).checked_rem(all.len()).map(|at| Choice::new(all.swap_remove(at)))
+        };
+        Kernels::choose(plan, &target, &last.typical, pick).unwrap()
+    };
+    let each = Classes { classes: vec![last.clone(); count], measures };
+    Some(Rig::new(device, Listing::with_kernels(plan.clone(), &target, each, (0..count).map(class).collect()).unwrap()))
+}
+
 /// Compiles the first of `names` for an H100, and on a card with `wgmma` loads them all. The card is taken to have so few
 /// multiprocessors that blocks take many tiles each.
 pub fn wgmma_rig<F: Family>(plan: &Arc<Plan>, names: &str) -> Option<Rig> {

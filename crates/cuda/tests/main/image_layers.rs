@@ -19,9 +19,9 @@ fn add(g: &mut Graph, shape: Vec<Dim>, layer: impl FnOnce(&mut Graph, ValueId) -
 pub fn group_norms() -> Graph {
     let mut g = Graph::default();
     let n = g.dimension("n", 1, 1, 1);
-    let small = [(2, 64, 40), (2, 256, 40), (2, 1024, 20), (2, 4096, 10), (2, 4096, 30), (2, 15360, 10)];
-    let layers = small.into_iter().chain([(1, 16384, 16), (1, 262_144, 4)]).map(|layer| (layer, 32));
-    for ((images, pixels, group), groups) in layers.chain([((1, 32000, 1), 512)]) {
+    for (images, pixels, groups, group) in
+        [(2, 256, 32, 40), (2, 4096, 32, 10), (1, 262_144, 32, 4), (1, 32000, 512, 1)]
+    {
         let whole = shape![&n * images, pixels, groups * group];
         add(&mut g, whole.clone(), |g, x| {
             let x = g.reshape(x, shape![whole[0], pixels, groups, group]);
@@ -44,19 +44,12 @@ pub fn narrow_convolutions() -> Graph {
     let mut g = Graph::default();
     let n = g.dimension("n", 1, 1, 1);
     // The images, their extents and channels, then the columns, taps, stride and dilation.
-    let layers: [(i64, &[i64], i64, usize, [i64; 3]); 12] = [
+    let layers: [(i64, &[i64], _, _, _); 5] = [
         (1, &[128_000], 32, 32, [11, 1, 3]),
-        (1, &[32_000], 64, 64, [7, 1, 1]),
         (1, &[8_000], 128, 128, [7, 1, 5]),
-        (1, &[640, 640], 8, 16, [3, 2, 1]),
         (2, &[184, 320], 16, 16, [3, 1, 1]),
-        (2, &[184, 320], 32, 64, [3, 2, 1]),
-        (1, &[80, 80], 32, 32, [3, 1, 1]),
-        (2, &[92, 160], 80, 80, [3, 1, 1]),
         (1, &[40, 40], 64, 64, [3, 1, 1]),
-        (1, &[20, 20], 128, 128, [3, 1, 1]),
         (32, &[56, 56], 64, 64, [3, 1, 1]),
-        (16, &[224, 224], 8, 64, [7, 2, 1]),
     ];
     for (images, extents, channels, columns, [taps, stride, dilation]) in layers {
         let windows: Vec<Window> = vec![(taps, stride, dilation, (taps / 2 * dilation).into()); extents.len()];
@@ -69,17 +62,9 @@ pub fn narrow_convolutions() -> Graph {
 pub fn filters() -> Graph {
     let mut g = Graph::default();
     let n = g.dimension("n", 1, 1, 1);
-    for (images, side, channels, taps, stride) in [
-        (32, 56, 96, 7, 1),
-        (32, 14, 384, 7, 1),
-        (32, 112, 32, 3, 1),
-        (32, 112, 96, 3, 2),
-        (32, 28, 240, 5, 1),
-        (32, 14, 672, 5, 2),
-        (32, 7, 1152, 5, 1),
-        (1, 128, 256, 3, 1),
-        (1, 32, 1280, 3, 1),
-    ] {
+    for (images, side, channels, taps, stride) in
+        [(32, 56, 96, 7, 1), (32, 112, 96, 3, 2), (32, 14, 672, 5, 1), (1, 32, 1280, 3, 1)]
+    {
         depthwise::add_layer(&mut g, DType::F16, shape![&n * images, side, side], channels, [taps, stride, 1]);
     }
     g

@@ -1,14 +1,11 @@
 //! Reductions and norms, along and across memory, by one thread and by the whole card.
 
 use unstall_cuda_kernels::families::group_norm::GroupNorm;
-use unstall_cuda_kernels::listing::Kernels;
-use unstall_cuda_kernels::{Choice, Family, Listing, Step};
 use unstall_ir::reference::testing::{random, random_in};
 use unstall_ir::{Combine, DType, Dim, Expr, Graph, NormKind, Op, Operand, Reduction, Scalar, Tensor, Unary};
-use unstall_schedule::classes::Classes;
 
 use crate::graphs::{calls, emit, emit_reduction, setup, shape};
-use crate::harness::{Rig, gpu};
+use crate::harness::sample_rig;
 
 const SUM: Reduction = Reduction::Combine(Combine::Sum);
 
@@ -127,16 +124,8 @@ fn groups_of_channels_are_normalised_in_one_pass_and_in_two() {
 #[test]
 fn groups_are_shared_among_warps_and_blocks_in_any_way() {
     let (graph, setup) = (group_norm(DType::F16, 16, 10, [4000, 4000]), setup(DType::F16));
-    let Some(device) = gpu() else { return };
-    let (plan, target) = (setup.plan(&graph), device.target());
-    let Classes { classes, measures } = Listing::classes(&plan);
-    let way = |number: usize| {
-        let pick = |step: Step| GroupNorm::candidates(step).into_iter().cycle().nth(11 * number).map(Choice::new);
-        Kernels::choose(&plan, &target, &classes[0].typical, pick).unwrap()
-    };
-    let each = Classes { classes: vec![classes[0].clone(); 8], measures };
-    let listing = Listing::with_kernels(plan.clone(), &target, each, (0..8).map(way).collect()).unwrap();
-    Rig::new(device, listing).check(&graph, &calls(&graph, ["n", "p"], &[[1, 1], [3, 63], [1, 1100]]), setup.tolerance);
+    let Some(mut rig) = sample_rig::<GroupNorm>(&setup.plan(&graph), 8) else { return };
+    rig.check(&graph, &calls(&graph, ["n", "p"], &[[1, 1], [3, 63], [1, 1100]]), setup.tolerance);
 }
 
 #[test]

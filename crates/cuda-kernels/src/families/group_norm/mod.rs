@@ -196,7 +196,7 @@ impl GroupNorm {
     fn fits(self, layout: &Layout) -> bool {
         let sets = if let Launches::One(parts) = self.launches { parts * self.shares(layout) } else { 1 };
         let shared =
-            self.rows(layout) * ((self.slab / layout.run | 1) * 8 + 4) + self.slab / layout.group * (32 * sets + 8);
+            self.rows(layout) * (((self.slab / layout.run) | 1) * 8 + 4) + self.slab / layout.group * (32 * sets + 8);
         self.rows(layout) > 0 && sets <= MOST_SETS && shared <= SHARED_BYTES
     }
 
