@@ -28,6 +28,11 @@ def model(text: str) -> bytes:
 DOUBLE = model("g (float[n, m] x) => (float[n, m] y) { y = Add(x, x) }")
 NONZERO = model("g (float[n] x) => (int64[1, k] at) { at = NonZero(x) }")
 LOOKUP = model("g (int64[n] at) => (float[n] y) <float[3] table = {10, 20, 30}> { y = Gather(table, at) }")
+# Its second product reads numbers that fp16 cannot hold.
+OVERFLOWING = model(
+    "g (float[n, 2] x) => (float[n, 2] y) <float[2, 2] v = {5e4, 4e4, 3e4, 6e4}, float[2, 2] w = {1, 2, 3, 4}>"
+    "{ large = MatMul(x, v) y = MatMul(large, w) }"
+)
 COUNT = model("g (int64 n) => (int64[k] y) <int64 zero = {0}, int64 one = {1}> { y = Range(zero, n, one) }")
 DIMS = {"n": (0, 4, 64)}
 DOUBLE_DIMS = {**DIMS, "m": (1, 3, 8)}

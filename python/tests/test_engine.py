@@ -15,6 +15,7 @@ from support import (
     DOUBLE_DIMS,
     LOOKUP,
     NONZERO,
+    OVERFLOWING,
     TINY,
     TINY_DIMS,
     check_tiny,
@@ -164,12 +165,20 @@ def test_bad_loads(tmp_path: Path) -> None:
         (LOOKUP, {"dims": {"n": (3,)}}, unstall.ProfileError, "min, opt, max"),
         (LOOKUP, {"largest": {"at": (3,)}}, unstall.ProfileError, "a dict belongs"),
         (LOOKUP, {"dims": DIMS, "precision": "fp4"}, unstall.ProfileError, "fp4"),
+        (LOOKUP, {"dims": DIMS, "keep_fp32": ["y", "z*"]}, unstall.ProfileError, r'no node "z\*"'),
         (LOOKUP, {"dims": DIMS, "device": "cuda:99"}, unstall.UnavailableError, "."),
         (LOOKUP, {"dim": DIMS}, TypeError, "no option"),
     ]
     for source, options, error, message in cases:
         with pytest.raises(error, match=message):
             unstall.Engine(source, **options)
+
+
+def test_kept_nodes_stay_in_fp32() -> None:
+    need_gpu()
+    for kept, finite in (([], False), (["l*", "y"], True)):
+        context = unstall.Engine(OVERFLOWING, precision="fp16", keep_fp32=kept).context()
+        assert np.isfinite(context.run({"x": np.ones((3, 2), np.float32)})["y"]).all() == finite
 
 
 def test_with_no_ranges_a_context_grows_and_its_sizes_can_be_saved(device, tmp_path, oracle):

@@ -13,7 +13,7 @@ import onnx.parser
 import onnxruntime as ort
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import EPFail, Fail, InvalidArgument
-from support import COUNT, DOUBLE, LOOKUP, MINILM, NONZERO, ROOT, TINY, check_tiny, mixed, reference, skip_without_gpu
+from support import COUNT, DOUBLE, LOOKUP, MINILM, NONZERO, OVERFLOWING, ROOT, TINY, check_tiny, mixed, reference, skip_without_gpu
 
 from unstall import provider
 
@@ -159,11 +159,17 @@ def test_a_failed_run_names_its_cause_and_harms_no_other(offer: Any) -> None:
     agree(loaded, LOOKUP, {"at": np.array([2, -3])})
 
 
+def test_kept_nodes_stay_in_fp32(offer: Any) -> None:
+    feed = {"x": np.ones((3, 2), np.float32)}
+    agree(session(offer, OVERFLOWING, precision="fp16", keep_fp32="large, y"), OVERFLOWING, feed)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"precison": "fp16"}, 'no option "precison"'),
         ({"precision": "fp12"}, "no precision"),
+        ({"keep_fp32": "y, z*"}, r'no node "z\*"'),
         ({"threads": "many"}, "whole number"),
         ({"dim": "n=1:2:4, rows=1:2:4"}, "rows"),
         ({"profile": "/missing.json"}, "missing.json"),

@@ -13,7 +13,7 @@
 
 int main(int argc, char** argv) {
   UnstallOptions* options;
-  UnstallEngine* engine;
+  UnstallEngine *engine, *other;
   UnstallContext* context;
   UnstallCall* call;
   UnstallBuffer *first, *second, *floats;
@@ -35,6 +35,7 @@ int main(int argc, char** argv) {
   EXPECT(unstall_engine_load("absent.onnx", options, &engine), FILE, "absent.onnx");
   if (engine) return 3;
   OK(unstall_options_set(options, "profile-beside", "false"));
+  OK(unstall_options_set(options, "keep-fp32", "scor*"));
   OK(unstall_engine_load(argv[1], options, &engine));
   OK(unstall_engine_input(engine, "ids", &port));
   if (!port->is_open || port->capacity != SIZE_MAX) return 5;
@@ -52,6 +53,8 @@ int main(int argc, char** argv) {
   OK(unstall_options_set(options, "dim", "seq=1:2:8"));
   EXPECT(unstall_options_set(options, "profile", "profile.json"), ARGUMENT, "before any");
   OK(unstall_engine_load(argv[1], options, &engine));
+  OK(unstall_options_set(options, "keep-fp32", "absent"));
+  EXPECT(unstall_engine_load(argv[1], options, &other), PROFILE, "absent");
   OK(unstall_engine_device(engine, &gpu, NULL));
   EXPECT(unstall_engine_input(engine, "idz", &port), INPUT, "did you mean \"ids\"");
   EXPECT(unstall_engine_port(engine, 4, &port), ARGUMENT, "no port 4");

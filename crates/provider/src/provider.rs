@@ -1,13 +1,16 @@
 //! One session's provider: it claims parts of the graph, and loads them.
 
+use std::collections::BTreeSet;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ort_sys::{OrtGraph, OrtNode, OrtStatusPtr};
+use unstall::Options;
 
 use crate::factory::name;
 use crate::graph::Graph;
 use crate::ort::abi::{self, FusionOptions, SupportInfo};
-use crate::ort::{Log, Result, array, check, ep_api, get, get_text, guarded, list};
+use crate::ort::{Error, Log, Result, array, check, ep_api, get, get_text, guarded, list};
 use crate::parts::{Division, divide};
 use crate::run::Part;
 use crate::settings::Settings;
@@ -19,13 +22,15 @@ pub struct Provider {
     log: Log,
     /// Whether the graph is one part, which the ranges must then fit.
     is_whole: AtomicBool,
+    /// A name to keep in fp32 that the graph lacked when it was first offered.
+    unknown: OnceLock<Option<String>>,
 }
 
 impl Provider {
     pub fn new(settings: Settings, log: Log) -> Box<Self> {
         let (version, optional, rest) = (abi::VERSION, Default::default(), Default::default());
         let table = abi::Provider { version, name, claim, compile, release_parts, optional, sync, rest };
-        Box::new(Self { table, settings, log, is_whole: AtomicBool::new(false) })
+        Box::new(Self { table, settings, log, is_whole: AtomicBool::new(false), unknown: OnceLock::new() })
     }
 
     fn report(&self, graph: &Graph, Division { parts, reasons }: &Division) -> Result<()> {
@@ -46,22 +51,38 @@ impl Provider {
         Ok(())
     }
 
+    fn unknown_name(&self, graph: &Graph) -> Option<String> {
+        let mut names = self.settings.kept.iter().peekable();
+        names.peek()?;
+        let nodes = graph.nodes.iter().filter_map(|node| node.proto.clone().ok()).collect();
+        let whole = graph.model(nodes, &BTreeSet::new(), &[], &[]).ok()?;
+        names.find(|name| !whole.has_node(name)).cloned()
+    }
+
     /// `fused` replaces the graph's nodes, and its ports give the order of the engine's.
     fn load(&self, graph: &OrtGraph, fused: &OrtNode) -> Result<Box<Part>> {
+        if let Some(Some(name)) = self.unknown.get() {
+            return Err(Error::argument(format!(
+                "the graph has no node {name:?} to keep in fp32; give a node's name or an output's as onnxruntime's \
+                 optimisations leave it, with * for any text"
+            )));
+        }
         let graph = Graph::read(graph)?;
         let inputs = graph.find(list!(Node_GetNumInputs, Node_GetInputs(fused))?)?;
         let outputs = graph.find(list!(Node_GetNumOutputs, Node_GetOutputs(fused))?)?;
         let nodes = graph.nodes.iter().map(|node| node.proto.clone()).collect::<Result<_>>()?;
         let model = graph.model(nodes, &(0..graph.values.len()).collect(), &inputs, &outputs)?;
 
-        let Settings { open, ranged, .. } = &self.settings;
+        let Settings { open, ranged, kept, .. } = &self.settings;
         let misfit =
             ranged.as_ref().filter(|_| !self.is_whole.load(Relaxed)).and_then(|ranged| model.check(ranged).err());
         if let Some(error) = &misfit {
             self.log.warn(&format!("a part of the graph is loaded with no ranges, since they do not fit it: {error}"));
         }
         let ranged = ranged.as_ref().filter(|_| misfit.is_none());
-        Part::new(model, ranged.unwrap_or(open), ranged.is_some())
+        let own = kept.iter().filter(|name| model.has_node(name));
+        let options = own.fold(ranged.unwrap_or(open).clone(), Options::keep_fp32);
+        Part::new(model, &options, ranged.is_some())
     }
 }
 
@@ -72,6 +93,7 @@ extern "system" fn claim(provider: &Provider, graph: &OrtGraph, support: *mut Su
             return Ok(());
         }
         let graph = Graph::read(graph)?;
+        provider.unknown.get_or_init(|| provider.unknown_name(&graph));
         let division = divide(&graph, &provider.settings);
         provider.report(&graph, &division)?;
         provider.is_whole.store(division.reasons.iter().all(Option::is_none), Relaxed);

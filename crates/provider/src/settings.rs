@@ -8,7 +8,7 @@ use unstall::{Device, Options, Profile};
 use crate::factory::NAME;
 use crate::ort::{Error, Owned, Result, api, get, read_pairs};
 
-const NAMES: &str = "precision, profile, dim, cap, cuda_graph, tune, cache, threads, seed";
+const NAMES: &str = "precision, keep_fp32, profile, dim, cap, cuda_graph, tune, cache, threads, seed";
 
 pub struct Settings {
     pub device: Device,
@@ -16,6 +16,8 @@ pub struct Settings {
     pub open: Options,
     /// With the ranges, if any were given.
     pub ranged: Option<Options>,
+    /// The nodes to keep in fp32. Each part's options get those that it has.
+    pub kept: Vec<String>,
 }
 
 impl Settings {
@@ -28,11 +30,12 @@ impl Settings {
         // Ranges that are given by name go on top of a file's.
         pairs.sort_by_key(|(key, _)| !key.ends_with("profile"));
 
-        let (mut open, mut profile) = (Options::new().device(device), None);
+        let (mut open, mut profile, mut kept) = (Options::new().device(device), None, Vec::new());
         for (name, value) in pairs.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?, value.trim()))) {
             let items = || value.split(',').map(str::trim).filter(|item| !item.is_empty());
             match name {
                 "precision" => open = open.precision(value.parse()?),
+                "keep_fp32" => kept = items().map(String::from).collect(),
                 "profile" => profile = Some(Profile::from_file(value)?),
                 "dim" => profile = Some(items().try_fold(profile.unwrap_or_default(), Profile::parse_dim)?),
                 "cap" => profile = Some(items().try_fold(profile.unwrap_or_default(), Profile::parse_cap)?),
@@ -44,7 +47,7 @@ impl Settings {
                 _ => return Err(Error::argument(format!("there is no option {name:?}; there are {NAMES}"))),
             }
         }
-        Ok(Self { device, ranged: profile.map(|profile| open.clone().profile(profile)), open })
+        Ok(Self { device, ranged: profile.map(|profile| open.clone().profile(profile)), open, kept })
     }
 }
 

@@ -132,6 +132,11 @@ impl Model {
         self.inner.unsupported()
     }
 
+    /// Whether [`Options::keep_fp32`](crate::Options::keep_fp32) would take this name.
+    pub fn has_node(&self, name: &str) -> bool {
+        self.inner.has_node(name)
+    }
+
     /// Defines an operator by others or by CUDA kernels, which are fused with their neighbours.
     ///
     /// `lower` is called for each node of that domain and type, perhaps several times in a load. It returns the node's

@@ -59,13 +59,18 @@ impl Model {
         Ok(nodes)
     }
 
+    /// Whether one of `LowerOptions::kept` would name any node.
+    pub fn has_node(&self, pattern: &str) -> bool {
+        let mut found = false;
+        for nodes in self.proto.functions.iter().map(|function| &function.node).chain([&self.graph().node]) {
+            each_node(nodes, &mut |node| found |= is_named(node, pattern));
+        }
+        found
+    }
+
     pub(super) fn check_kept(&self, options: &LowerOptions) -> Result<()> {
         for pattern in &options.kept {
-            let mut found = false;
-            for nodes in self.proto.functions.iter().map(|function| &function.node).chain([&self.graph().node]) {
-                each_node(nodes, &mut |node| found |= is_named(node, pattern));
-            }
-            if !found {
+            if !self.has_node(pattern) {
                 bail!(
                     Profile,
                     "the model has no node {pattern:?} to keep in fp32; give a node's name or an output's, with * for any text"
