@@ -67,6 +67,7 @@ pub fn plan(mut graph: Graph, options: &Options) -> Result<Plan, Error> {
         ("codes", &|graph| {
             quantised::gather_codes(graph);
             quantised::read_codes(graph, options, &reasons);
+            quantised::cancel_round_trips(graph);
         }),
         ("inline", &|graph| {
             inline::inline(graph);
@@ -98,6 +99,11 @@ pub fn plan(mut graph: Graph, options: &Options) -> Result<Plan, Error> {
         ("fuse", &|graph| {
             fuse::fuse(graph);
             quantised::shorten_epilogues(graph);
+        }),
+        ("pools", &|graph| {
+            if options.many_threads {
+                quantised::pool_codes(graph)
+            }
         }),
         ("axes", &axes::tidy),
         ("merge", &merge::merge_maps),

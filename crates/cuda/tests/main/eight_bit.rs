@@ -1,7 +1,9 @@
 //! Products and convolutions of 8-bit matrices, and the quantising around them.
 
 use unstall_cuda_kernels::families::gemm::Gemm;
-use unstall_ir::{Binary, Code, Conv, DType, Dim, Expr, Graph, Op, Operand, Scalar, Tensor, Unary, ValueId};
+use unstall_ir::{
+    Binary, Code, Combine, Conv, DType, Dim, Expr, Graph, Op, Operand, Reduction, Scalar, Tensor, Unary, ValueId,
+};
 
 use crate::few_rows::{check, count};
 use crate::gemm_graphs::image;
@@ -160,4 +162,22 @@ fn quantising_rounds_ties_to_even_and_saturates() {
     emit(&mut g, y);
     let call = vec![Tensor::from_fn(DType::F32, vec![numbers.len()], |at| Scalar::Float(numbers[at]))];
     Setup::fp32().tolerance(0.0).check(&g, &[call]);
+}
+
+#[test]
+fn a_maximum_between_equal_scales_is_taken_of_the_codes() {
+    let mut g = Graph::default();
+    let x = g.input("x", DType::U8, shape![9, 24]);
+    let (scale, zero) = (Expr::number(DType::F32, 0.37), Expr::number(DType::F32, 121.0));
+    let input = Operand::new(shape![11, 24, 3], |at| {
+        let row = &at[0] + &at[2];
+        let float = (g.at(x, &[row.clone(), at[1].clone()]).cast(DType::F32) - &zero) * &scale;
+        Expr::flag(row.below(9)).select(&float, &float.like(f64::NEG_INFINITY))
+    });
+    let most = g.compute(DType::F32, shape![11, 24], Op::Reduce { kind: Reduction::Combine(Combine::Max), input });
+    let y = g.map(DType::U8, shape![11, 24], |g, at| quantised(g.at(most, at) / &scale, DType::U8, 121.0));
+    emit(&mut g, y);
+    let plan = Setup::fp32().plan(&g);
+    assert!(plan.graph.nodes.iter().flat_map(|node| node.exprs()).all(|expr| expr.dtype() == DType::U8));
+    Setup::fp32().check_plan(&plan, &g, &calls(&g, [], &[[]]));
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use unstall_ir::{Expr, Graph, Kind, Node, Op, Unary, ValueId};
 
+use super::Dequantiser;
 use super::products::objection;
-use super::{Dequantiser, Quantiser};
 use crate::analysis::{Uses, as_view, map_elements, node_like};
 use crate::inline::instantiate;
 use crate::{Options, Reasons};
@@ -72,31 +72,4 @@ fn take_in(graph: &Graph, known: &HashMap<ValueId, Known>, node: &mut Node, opti
         Some(instantiate(&known.expr, index))
     });
     node.op.operands_mut().into_iter().zip(matrices).for_each(|(operand, matrix)| operand.expr = matrix);
-}
-
-/// Quantises each part of a concatenation by itself, and copies the codes that would come back as they were. Says
-/// whether it changed anything.
-pub fn cancel_round_trips(graph: &mut Graph) -> bool {
-    let mut nodes = std::mem::take(&mut graph.nodes);
-    let mut changed = false;
-    for store in nodes.iter_mut().filter(|node| node.op == Op::Map).flat_map(|node| &mut node.stores) {
-        let new = shortened(graph, &store.expr);
-        changed |= new != store.expr;
-        store.expr = new;
-    }
-    graph.nodes = nodes;
-    changed
-}
-
-fn shortened(graph: &Graph, expr: &Expr) -> Expr {
-    let Some(quantiser) = Quantiser::of(expr) else { return expr.clone() };
-    let (x, _) = quantiser.quotient();
-    if let Kind::Select(condition, then, otherwise) = x.kind()
-        && condition.as_dim().is_some()
-    {
-        let [then, otherwise] = [then, otherwise]
-            .map(|side| shortened(graph, &expr.replace(|part| if part == x { side.clone() } else { part })));
-        return condition.select(&then, &otherwise);
-    }
-    Dequantiser::of(graph, &x).filter(|first| quantiser.undoes(first)).map_or(expr.clone(), |first| first.codes)
 }

@@ -34,7 +34,7 @@ fn is_eight_bit(dtype: DType) -> bool {
 /// `(codes - zero) * scale`, in floats.
 #[derive(Clone)]
 pub struct Dequantiser {
-    /// An element of a value of the type `dtype`.
+    /// Of the type `dtype`.
     pub codes: Expr,
     pub dtype: DType,
     pub zero: Option<Expr>,
@@ -44,11 +44,22 @@ pub struct Dequantiser {
 
 impl Dequantiser {
     pub fn of(graph: &Graph, expr: &Expr) -> Option<Self> {
+        Self::typed(expr, |codes| match codes.kind() {
+            Kind::Element { value, .. } => Some(graph[*value].dtype),
+            _ => None,
+        })
+    }
+
+    /// Of integers that may be computed, and not loaded.
+    pub fn of_integers(expr: &Expr) -> Option<Self> {
+        Self::typed(expr, |codes| Some(codes.dtype()))
+    }
+
+    fn typed(expr: &Expr, type_of: impl Fn(&Expr) -> Option<DType>) -> Option<Self> {
         let (centred, scale) = peel(expr, Binary::Mul);
         let (level, zero) = peel(centred, Binary::Sub);
         let (Kind::Cast(codes) | Kind::Unary(Unary::Decode(_), codes)) = level.kind() else { return None };
-        let Kind::Element { value, .. } = codes.kind() else { return None };
-        let (dtype, float) = (graph[*value].dtype, expr.dtype());
+        let (dtype, float) = (type_of(codes)?, expr.dtype());
         let found = Self { codes: codes.clone(), dtype, zero: zero.filter(|zero| !zero.is(0.0)), scale, float };
         (is_eight_bit(dtype) && float.is_float() && *level == found.level(codes)).then_some(found)
     }

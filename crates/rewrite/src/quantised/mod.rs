@@ -4,10 +4,12 @@ mod activations;
 mod epilogues;
 mod forms;
 mod products;
+mod trips;
 mod weights;
 
-pub use activations::{cancel_round_trips, read_codes};
+pub use activations::read_codes;
 pub use epilogues::shorten_epilogues;
 pub use forms::{Dequantiser, Quantiser};
 pub use products::multiply_codes;
+pub use trips::{cancel_round_trips, pool_codes};
 pub use weights::{gather_codes, narrowed};
