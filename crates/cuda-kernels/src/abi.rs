@@ -42,7 +42,9 @@ shared! {
     RESIDENT_LIFE_MS: u64 = 500;
 
     /// The bytes of counters that a kernel may use.
-    COUNTER_BYTES: u64 = 64 << 10;
+    COUNTER_BYTES: u64 = 68 << 10;
+    /// The last of those, which only `extremes.cuh` uses.
+    RANGE_BYTES: u64 = 4 << 10;
 
     /// The units of `tiles.cuh`.
     CHUNK_BYTES: i64 = 16;

@@ -7,6 +7,7 @@ use unstall_ir::{DType, Graph, Node};
 use unstall_rewrite::{Format, Plan};
 use unstall_schedule::classes::Estimates;
 
+use crate::families::extremes;
 use crate::launch::{Launch, Target};
 use crate::{Error, Step};
 
@@ -107,7 +108,7 @@ impl Choice {
     }
 
     pub fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
-        self.configuration.launches(step)
+        extremes::with_range(step, |step| self.configuration.launches(step))
     }
 }
 
@@ -145,7 +146,7 @@ fn compared<F: Family>(step: Step, points: &[&[i64]]) -> Option<Estimates> {
 
 /// What size classes are chosen by. The estimates for an H100 stand for every card.
 pub(crate) fn compare(plan: &Plan, index: usize, points: &[&[i64]]) -> Option<Estimates> {
-    let step = Step { plan, target: &Target::usual(90)?, symbols: points.first()?, index };
+    let step = Step { plan, target: &Target::usual(90)?, symbols: points.first()?, index, watched: None };
     FAMILIES.iter().filter(|family| family.kind == Kind::Special).find_map(|family| (family.compared)(step, points))
 }
 

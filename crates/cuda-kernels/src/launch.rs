@@ -177,6 +177,8 @@ pub struct Launch {
     pub cluster: u32,
     /// If it is a whole call, it tells the host itself when it is done: see `signal.cuh`.
     pub signals: bool,
+    /// It leaves the extremes of `Step::watched` in the counters.
+    pub watches: bool,
     /// The steps of the plan that it runs.
     pub steps: Range<usize>,
     /// The variant, for reports: `wgmma 128x192`.

@@ -1,6 +1,6 @@
 //! What a family is asked about.
 
-use unstall_ir::{Dim, Node};
+use unstall_ir::{Dim, Node, ValueId};
 use unstall_rewrite::Plan;
 
 use crate::launch::Target;
@@ -13,6 +13,8 @@ pub struct Step<'a> {
     /// The size class's value of each symbol.
     pub symbols: &'a [i64],
     pub index: usize,
+    /// A value whose stores are also to find its extremes: see `families/extremes`.
+    pub watched: Option<ValueId>,
 }
 
 impl<'a> Step<'a> {

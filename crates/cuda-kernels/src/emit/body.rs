@@ -180,6 +180,9 @@ impl<'e, 'a> Body<'e, 'a> {
             _ => format!("EACH(l, {width}) if ({lanes} >> l & 1) put_raw({pointer} + {}, {raw}, l);", self.dim(offset)),
         };
         self.line(line);
+        if self.emitter.watch(*value) {
+            self.line(format!("extremes.take({raw}, {lanes});"));
+        }
     }
 
     fn line(&mut self, line: String) {
@@ -240,7 +243,7 @@ impl<'e, 'a> Body<'e, 'a> {
             _ => Rounding::Usual,
         };
         let (code, varies) = match expr.kind() {
-            Kind::Const(value) => return Text { code: operations::constant(dtype, *value), varies: false },
+            Kind::Const(value) => return Text { code: self.emitter.number(dtype, *value), varies: false },
             Kind::Size(dim) => return Text { code: format!("{dtype}({})", self.dim(dim)), varies: self.has_lane(dim) },
             Kind::Result => return Text { code: self.result(dtype), varies: self.width > 1 },
             Kind::Element { .. } => unreachable!("a plan has loads, not elements"),
@@ -335,7 +338,7 @@ impl<'e, 'a> Body<'e, 'a> {
             _ if rounding != Rounding::Fast => return None,
             Binary::Mul if gates(b, a) => (a, "fast_silu".into()),
             Binary::Mul if gates(a, b) => (b, "fast_silu".into()),
-            Binary::Div => (a, format!("{} * ", operations::constant(DType::F32, (b.like(1.0) / b).as_const()?))),
+            Binary::Div => (a, format!("{} * ", self.emitter.number(DType::F32, (b.like(1.0) / b).as_const()?))),
             _ => return None,
         };
         let x = self.value(x, mask);

@@ -12,7 +12,7 @@
 //!
 //! `io.refresh()` reads the device sizes again, for a kernel that has set one.
 //!
-//! Only static sizes are literals, so equal layers have equal sources.
+//! Only static sizes are literals, and the scales of codes are not, so equal layers have equal sources.
 
 pub mod access;
 mod body;
@@ -28,13 +28,18 @@ use std::collections::HashMap;
 pub(crate) use constants::constants;
 pub use constants::{Code, Combination, Constant, index_of};
 pub use points::Points;
-use unstall_ir::{DType, Dim, Expr, Op, Reduction, Store, SymbolId, ValueId};
+use unstall_ir::{DType, Dim, Expr, Op, Reduction, Scalar, Store, SymbolId, ValueId};
 use unstall_rewrite::{Place, Plan};
 
 use crate::Step;
 use crate::launch::{Arg, Launch, Memory, Packed, Site};
 use body::Body;
 use saturation::Saturation;
+
+/// A float whose bits end in so many zeros, as 0.125 and 448 do, is taken to be the same in every layer.
+const SHORT_ZEROS: u32 = 14;
+/// Of one kernel, whose parameters have 4 KB.
+const MOST_SCALES: usize = 64;
 
 /// The C++ type that a value of this type is stored as.
 pub fn stored_type(dtype: DType) -> String {
@@ -84,6 +89,9 @@ pub struct Emitter<'a> {
     pub second_result: Option<ValueId>,
     /// Whether `wait` may say that there is nothing to do.
     guarded: bool,
+    watches: bool,
+    /// The scales that are parameters, by their bits.
+    scales: HashMap<u32, String>,
     args: Vec<Arg>,
     parameters: Vec<String>,
     /// The parameters that `Io` is made from, as `(type, name)`.
@@ -116,6 +124,8 @@ impl<'a> Emitter<'a> {
             eager: false,
             suspects: false,
             second_result: None,
+            watches: false,
+            scales: HashMap::new(),
             args: vec![Arg::Table],
             parameters: vec!["TABLE_PARAMETER".into()],
             passed: vec![],
@@ -289,7 +299,49 @@ impl<'a> Emitter<'a> {
             self.parameters.join(", ")
         );
         let steps = self.step.index..self.step.index + 1;
-        Launch { entry, source, args: self.args, threads, max_blocks: 1, steps, ..Launch::default() }
+        Launch {
+            entry,
+            source,
+            args: self.args,
+            threads,
+            max_blocks: 1,
+            watches: self.watches,
+            steps,
+            ..Launch::default()
+        }
+    }
+
+    /// Whether what is stored to the value goes to `io.extremes` too.
+    fn watch(&mut self, value: ValueId) -> bool {
+        let is_watched = self.step.watched == Some(value);
+        if is_watched && !std::mem::replace(&mut self.watches, true) {
+            let counters = self.pass("u32*", Arg::Address(Memory::Counters));
+            self.defines.insert_str(0, "#include \"extremes.cuh\"\n");
+            self.members += &format!("    mutable Extremes<{}> extremes;\n", self.dtype_of(value));
+            self.before_wait += &format!("        extremes.counters = {counters};\n");
+        }
+        is_watched
+    }
+
+    /// A constant. Each layer of a quantised model has scales of its own, so beside codes any number of many digits is a
+    /// parameter, which costs the card no more than a literal.
+    fn number(&mut self, dtype: DType, value: Scalar) -> String {
+        let bits = (value.float() as f32).to_bits();
+        if dtype != DType::F32 || bits.trailing_zeros() >= SHORT_ZEROS || !self.has_codes() {
+            return operations::constant(dtype, value);
+        }
+        if !self.scales.contains_key(&bits) && self.scales.len() < MOST_SCALES {
+            let (name, word) = (self.fresh("scale"), self.pass("i64", Arg::I64(bits.into())));
+            self.member("f32", &name, &format!("__uint_as_float(u32({word}))"), false);
+            self.scales.insert(bits, name);
+        }
+        self.scales.get(&bits).cloned().unwrap_or_else(|| operations::constant(dtype, value))
+    }
+
+    fn has_codes(&self) -> bool {
+        let (node, graph) = (self.step.node(), &self.step.plan.graph);
+        let is_code = |value: &ValueId| matches!(graph[*value].dtype, DType::U8 | DType::I8 | DType::Code(_));
+        node.writes().iter().any(is_code) || node.reads().iter().any(is_code)
     }
 
     fn fresh(&mut self, prefix: &str) -> String {

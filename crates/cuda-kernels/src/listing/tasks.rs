@@ -37,7 +37,7 @@ impl Kernels {
     ) -> Result<Vec<Self>, Error> {
         let (mut all, mut index) = (Vec::new(), 0);
         while index < plan.graph.nodes.len() {
-            let step = Step { plan, target, symbols, index };
+            let step = Step { plan, target, symbols, index, watched: None };
             let choice = prefer(step).or_else(|| Choice::best(step, 1).pop());
             let Some(choice) = choice else {
                 let (place, name) = (unstall_ir::escaped(step.node().place()), step.node().op.name());

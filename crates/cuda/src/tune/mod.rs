@@ -84,7 +84,7 @@ impl Bench<'_> {
             };
             let Some(mut least) = time(0).map(|time| time * (1.0 - LEAST_GAIN)) else { continue };
             for rank in 1..CANDIDATES {
-                let step = Step { plan: self.plan, target: self.target, symbols, index: steps[0] };
+                let step = Step { plan: self.plan, target: self.target, symbols, index: steps[0], watched: None };
                 if let Some((choice, time)) = self.ranked(step, rank).zip(time(rank)).filter(|(_, time)| *time < least)
                 {
                     (best, least) = (Some(choice.configuration()), time);

@@ -185,7 +185,7 @@ fn refit() {
     let step = |key| -> Step {
         let key: &[i64; 3] = key;
         let (plan, target) = &plans[key[0] as usize];
-        Step { plan, target, symbols: &key[1..2], index: key[2] as usize }
+        Step { plan, target, symbols: &key[1..2], index: key[2] as usize, watched: None }
     };
     let steps: Vec<_> = timed.iter().map(|(key, times)| (step(key), times.clone())).collect();
     descend::<gemm::Gemm>(&steps);

@@ -22,6 +22,7 @@ mod map;
 mod packed;
 mod parts;
 mod product;
+mod ranges;
 mod recurrence;
 mod reduce;
 mod segments;

@@ -7,7 +7,6 @@ use unstall_ir::{
     Unary, ValueId,
 };
 
-use super::estimate::Estimates;
 use crate::analysis::{Uses, as_view, node_like, typical_symbols};
 use crate::{Options, Reasons};
 
@@ -21,7 +20,8 @@ const FEW_ROWS: i64 = 64;
 /// The weights whose halving saves a tenth of a microsecond, and the multiplications that save half of one.
 const LEAST_WEIGHTS: i64 = 1 << 18;
 const LEAST_WORK: i64 = 1 << 28;
-/// Finding the rows' scales takes two launches and two passes, which so many multiplications and columns make up for.
+/// Unless a norm does it, quantising the rows takes a launch and a pass, which so many multiplications and columns make
+/// up for.
 const WORK_TO_MEASURE: i64 = 1 << 32;
 const COLUMNS_TO_MEASURE: i64 = 1536;
 
@@ -29,15 +29,13 @@ const COLUMNS_TO_MEASURE: i64 = 1536;
 #[derive(Clone, Copy)]
 enum Rows {
     Floats,
-    /// A norm has scaled each already, so that no element is above this.
-    Bounded(f64),
-    Measured,
+    Codes,
 }
 
 /// Leaves each chosen product with encoded weights, and with a `Dequantiser` if its rows are quantised too.
 pub fn quantise(graph: &mut Graph, options: &Options, reasons: &Reasons) {
     let uses = Uses::of(graph);
-    let mut chooser = Chooser::new(graph, &uses, options);
+    let chooser = Chooser::new(graph, &uses, options);
     let choose = |node: &Node| {
         let is_float = node.op.matrices() > 0 && graph.sum_type(node) == DType::F32;
         is_float.then(|| chooser.choose(node))?.inspect_err(|why| reasons.note(node, why)).ok()
@@ -59,8 +57,7 @@ pub fn quantise(graph: &mut Graph, options: &Options, reasons: &Reasons) {
             if let Rows::Floats = how {
                 reasons.note(&like, "its weights alone gain from 8 bits");
             } else {
-                a.expr =
-                    rows.entry((a.clone(), like.when.clone())).or_insert_with(|| by_row(graph, &like, a, how)).clone();
+                a.expr = rows.entry((a.clone(), like.when.clone())).or_insert_with(|| by_row(graph, &like, a)).clone();
             }
         }
         graph.nodes.push(node);
@@ -70,9 +67,8 @@ pub fn quantise(graph: &mut Graph, options: &Options, reasons: &Reasons) {
 struct Chooser<'a> {
     graph: &'a Graph,
     options: &'a Options,
-    estimates: Estimates<'a>,
     typical: Vec<i64>,
-    /// By value: whether it is a norm's result, but for constant factors and shifts.
+    /// By value: whether it is a norm's result, but for factors and shifts that rows share.
     normed: Vec<bool>,
     before_product: Vec<bool>,
 }
@@ -82,7 +78,8 @@ impl<'a> Chooser<'a> {
         let [mut normed, mut before_product] = [(); 2].map(|()| vec![false; graph.values.len()]);
         for node in &graph.nodes {
             let Some(value) = uses.defined_by(graph, node) else { continue };
-            let mut reads = node.reads().into_iter().filter(|&read| graph[read].constant.is_none());
+            let is_as_large = |&read: &ValueId| graph[read].elements() == graph[value].elements();
+            let mut reads = node.reads().into_iter().filter(is_as_large);
             normed[value.index()] = match node.op {
                 Op::Norm { kind, .. } => matches!(kind, NormKind::Standard { .. } | NormKind::Rms { .. }),
                 Op::Map => reads.next().is_some_and(|only| normed[only.index()]) && reads.next().is_none(),
@@ -94,12 +91,11 @@ impl<'a> Chooser<'a> {
                 node.reads().into_iter().for_each(|value| before_product[value.index()] = true);
             }
         }
-        let (estimates, typical) = (Estimates::of(graph, uses), typical_symbols(graph));
-        Self { graph, options, estimates, typical, normed, before_product }
+        Self { graph, options, typical: typical_symbols(graph), normed, before_product }
     }
 
     /// What to do to the rows, and the axis of the weights' tensor that the columns run along.
-    fn choose(&mut self, node: &Node) -> Result<(Rows, usize), &'static str> {
+    fn choose(&self, node: &Node) -> Result<(Rows, usize), &'static str> {
         let Op::MatMul { a, b } = &node.op else { return Err("only matrix products are quantised at load") };
         let (graph, last) = (self.graph, node.shape.len() - 1);
         let weights = as_view(&b.expr).filter(|_| b.expr.axis_mask().trailing_zeros() as usize >= last - 1);
@@ -116,16 +112,14 @@ impl<'a> Chooser<'a> {
         let size = |dims: &[Dim]| Dim::product(dims).eval(&self.typical, &[]);
         let (count, columns, elements) =
             (size(&node.shape[..last]), size(&node.shape[last..]), size(&b.shape[last - 1..]));
-        let (work, bound, dtype) =
-            (count.saturating_mul(elements), self.estimates.expr(&a.expr).bound, DType::Code(CODE));
+        let (work, dtype) = (count.saturating_mul(elements), DType::Code(CODE));
         let multiplies = self.options.eight_bit.contains(&dtype)
             && self.options.formats.is_some_and(|formats| formats(graph, node, dtype).eight_bit);
         let how = match () {
             () if count <= FEW_ROWS && elements >= LEAST_WEIGHTS => Rows::Floats,
             () if count <= FEW_ROWS || work < LEAST_WORK => return Err("it is too small to gain from 8 bits"),
             () if !multiplies => return Err("the device does not multiply its type"),
-            () if self.normed[rows.index()] && bound.is_finite() => Rows::Bounded(bound),
-            () if work >= WORK_TO_MEASURE && columns >= COLUMNS_TO_MEASURE => Rows::Measured,
+            () if self.normed[rows.index()] || work >= WORK_TO_MEASURE && columns >= COLUMNS_TO_MEASURE => Rows::Codes,
             () => return Err("finding the scales of its rows would cost more than 8 bits save"),
         };
         Ok((how, axis))
@@ -153,23 +147,18 @@ fn by_column(weights: Tensor, axis: usize) -> Tensor {
 }
 
 /// Adds the nodes that quantise a product's first matrix, and gives what then stands for it.
-fn by_row(graph: &mut Graph, product: &Node, a: &Operand, how: Rows) -> Expr {
+fn by_row(graph: &mut Graph, product: &Node, a: &Operand) -> Expr {
     let (dtype, outer) = (DType::Code(CODE), a.shape.len() - 1);
-    let scale_for = |largest: Expr| {
-        (&largest / largest.like(CODE.range().1.into())).binary(Binary::Max, &largest.like(LEAST_SCALE.into()))
-    };
+    let largest = Expr::result(DType::F32);
+    let scale = (&largest / largest.like(CODE.range().1.into())).binary(Binary::Max, &largest.like(LEAST_SCALE.into()));
     let mut define = |dtype: DType, shape: &[Dim], op: Op, expr: Expr| {
         let value: ValueId = graph.value(dtype, shape.to_vec());
         graph.nodes.push(node_like(graph, product, op, value, expr));
         graph.at(value, &Dim::axes(&a.shape)[..shape.len()])
     };
-    let scale = if let Rows::Bounded(bound) = how {
-        scale_for(a.expr.like(bound))
-    } else {
-        let input = Operand { expr: a.expr.unary(Unary::Abs), ..a.clone() };
-        let op = Op::Reduce { kind: Reduction::Combine(Combine::Max), input };
-        define(DType::F32, &a.shape[..outer], op, scale_for(Expr::result(DType::F32)))
-    };
+    let input = Operand { expr: a.expr.unary(Unary::Abs), ..a.clone() };
+    let scale =
+        define(DType::F32, &a.shape[..outer], Op::Reduce { kind: Reduction::Combine(Combine::Max), input }, scale);
     let codes = define(dtype, &a.shape, Op::Map, (&a.expr * (scale.like(1.0) / &scale)).encoded(CODE, true));
     codes.decoded(dtype) * scale
 }
