@@ -8,7 +8,7 @@ use unstall_cuda_kernels::families::{
     attention, depthwise::Depthwise, gemm, group_norm::GroupNorm, recurrence::Recurrent,
 };
 use unstall_cuda_kernels::fitted::{Constants, trying};
-use unstall_cuda_kernels::launch::Target;
+use unstall_cuda_kernels::launch::{Arg, Memory, Target};
 use unstall_cuda_kernels::listing::Kernels;
 use unstall_cuda_kernels::{Choice, Family, Step};
 use unstall_ir::{Attention, Cell, DType, Expr, Graph, Op, Operand, Unary, Zeroed};
@@ -96,7 +96,12 @@ fn measure() {
         let plan = &setup.plan(graph);
         let way = |(symbols, rank): (_, usize)| {
             let prefer = |step: Step| Choice::best(step, rank + 1).pop();
-            let kernels = Kernels::choose(plan, target, symbols, prefer).unwrap();
+            let mut kernels = Kernels::choose(plan, target, symbols, prefer).unwrap();
+            for arg in kernels.iter_mut().flat_map(|own| &mut own.launches).flat_map(|launch| &mut launch.args) {
+                if let Arg::Address(Memory::Packed(packed)) = arg {
+                    crate::timing::skip_packing(packed);
+                }
+            }
             let names: Vec<_> = kernels.iter().map(|k| (k.steps().start, k.configuration.clone())).collect();
             (Way { symbols, kernels }, (symbols[0], names))
         };

@@ -165,13 +165,17 @@ pub fn blank(dtype: DType) -> impl Fn(&mut Graph, usize, usize) -> Operand {
     }
 }
 
-/// Loads a listing with small numbers in place of its packed weights, which a debug build is slow to pack. Without a GPU
-/// it is compiled and printed.
+/// Puts small numbers in the place of packed weights, which a debug build is slow to pack.
+pub fn skip_packing(Packed { bytes, pack, .. }: &mut Packed) {
+    let bytes = *bytes as usize;
+    *pack = Arc::new(move || noise(DType::F16, &[4099], 0x93ff).bytes().repeat(bytes.div_ceil(8198))[..bytes].to_vec());
+}
+
+/// Loads a listing with such weights. Without a GPU it is compiled and printed.
 pub fn rig_for_timing(mut listing: Listing) -> Option<Rig> {
     for weight in &mut listing.weights {
-        if let Weight::Packed(Packed { bytes, pack, .. }) = weight {
-            let (bytes, piece) = (*bytes as usize, noise(DType::F16, &[4099], 0x93ff));
-            *pack = Arc::new(move || piece.bytes().repeat(bytes.div_ceil(8198))[..bytes].to_vec());
+        if let Weight::Packed(packed) = weight {
+            skip_packing(packed);
         }
     }
     let Some(device) = gpu() else {
