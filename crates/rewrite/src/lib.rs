@@ -95,6 +95,11 @@ pub fn plan(mut graph: Graph, options: &Options) -> Result<Plan, Error> {
             quantised::multiply_codes(graph);
         }),
         ("layout", &layout::lay_out),
+        ("thin", &|graph| {
+            if options.many_threads {
+                images::sum_taps_last(graph)
+            }
+        }),
         ("operands", &|graph| operands::fit_operands(graph, options)),
         ("fuse", &|graph| {
             fuse::fuse(graph);

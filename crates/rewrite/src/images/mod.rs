@@ -1,8 +1,10 @@
 //! Rewrites that give a convolutional network less to compute. They follow `inline`, so a matrix is a plain view.
 
 mod excitation;
+mod thin;
 mod upsampling;
 
+pub use thin::sum_taps_last;
 use unstall_ir::{DType, Dim, Graph, Operand, Tensor};
 
 use crate::analysis::as_view;

@@ -199,6 +199,17 @@ fn an_excitation_scales_the_weights_of_a_large_image() {
 }
 
 #[test]
+fn a_large_filter_of_few_outputs_sums_its_taps_last() {
+    for pad in [2, 4] {
+        let g = &mut Graph::default();
+        let x = image(g, 32);
+        let y = conv(g, x, 2, 5, pad);
+        g.output("y", y);
+        check(g, IMAGES, "conv", "map matmul reduce");
+    }
+}
+
+#[test]
 fn odd_depths_get_a_pitch_and_the_tail_stays_wide() {
     let g = &mut Graph::default();
     let x = text(g, 5);
