@@ -55,6 +55,8 @@ shared! {
     RUN_COLUMNS: usize = 8;
     /// The columns of a record: see `gemm_codes.cuh`.
     RECORD_COLUMNS: i64 = 16;
+    /// Lifts the least `F32` to the least TF32 number: see `parts.cuh`.
+    PARTS_LIFT: i32 = 8192;
 }
 
 /// The slots that each `begin_N` kernel carries. The most is what fits in the 4,096 bytes of parameters that every

@@ -57,6 +57,11 @@ impl Target {
         }
     }
 
+    /// Whether three TF32 products are quicker than one in `F32`. On other cards TF32 has at most four times its rate.
+    pub fn gains_by_parts(&self) -> bool {
+        matches!(self.arch, 80 | 90 | 100 | 103)
+    }
+
     /// The 8-bit types that its tensor cores multiply.
     pub fn eight_bit(&self) -> Vec<DType> {
         let first = [(DType::U8, 75), (DType::I8, 75), (DType::Code(Code::F8E4M3Fn), 89)];

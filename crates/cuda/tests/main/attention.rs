@@ -262,6 +262,30 @@ fn the_exact_kernel_takes_any_depth_and_layout() {
 }
 
 #[test]
+fn tensor_cores_have_the_accuracy_and_the_range_of_f32() {
+    let busy = Case { usual: [200, 128, 130], most: [200, 130, 130], ..PLAIN };
+    let setup = Setup::fp32().tolerance(3e-6);
+    let odd = Case { depths: (20, 37), shared: true, mask: Mask::Causal, zeroed: Zeroed::Masked, ..busy };
+    odd.check(setup.clone(), &["in parts"], SMALL);
+
+    let case = Case { mask: Mask::Added, ..busy };
+    let graph = case.graph();
+    let plain = case.calls(&graph, &[[2, 20, 70]]).remove(0);
+    let changed = |to: &dyn Fn(usize, usize, f64) -> f64| {
+        let own = |(input, old): (usize, &Tensor)| match input {
+            0..3 => Tensor::from_fn(old.dtype(), old.shape().to_vec(), |at| {
+                Scalar::Float(to(input, at, old.get(at).float()))
+            }),
+            _ => old.clone(),
+        };
+        plain.iter().enumerate().map(own).collect()
+    };
+    let scaled = [[1.0; 3], [1e-37, 1e37, 1e-37], [1e37, 1e-37, 1e36]].map(|by| changed(&|input, _, x| x * by[input]));
+    let infinite = changed(&|input, at, x| if (input, at) == (2, 200) { f64::INFINITY } else { x });
+    setup.check(&graph, &[&scaled[..], &[infinite]].concat());
+}
+
+#[test]
 fn a_nan_in_a_query_stays_in_its_row() {
     for zeroed in [Zeroed::Masked, Zeroed::Nan] {
         let case = Case { depths: (16, 24), mask: Mask::Chosen, spoiled: true, zeroed, ..PLAIN };

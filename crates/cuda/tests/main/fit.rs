@@ -23,6 +23,20 @@ const RANKS: [usize; 8] = [0, 1, 2, 3, 5, 8, 13, 21];
 /// What an estimate leaves out, as the same for all candidates, in nanoseconds.
 const LAUNCH: f64 = 1500.0;
 
+fn heads(dtype: DType) -> Graph {
+    let mut heads = Graph::default();
+    let n = heads.dimension("n", 1, 1, 4096);
+    for depth in [40, 64, 128] {
+        let x = heads.input(&format!("x{depth}"), dtype, shape![2, 8, n, depth]);
+        let score = Operand::new(shape![2, 8, n, n], |_| Expr::result(DType::F32) * Expr::number(DType::F32, 0.1));
+        let [q, k, v] = [x; 3].map(|value| heads.operand(value));
+        let op = Op::Attention(Box::new(Attention { q, k, v, score, sink: None, zeroed: Zeroed::Never }));
+        let y = heads.compute(dtype, shape![2, 8, n, depth], op);
+        heads.output(&format!("y{depth}"), y);
+    }
+    heads
+}
+
 /// Chains of layers over one size `n`, with the values of it to time them at.
 fn models() -> Vec<(Graph, Vec<i64>, Setup)> {
     let mut products = Graph::default();
@@ -43,17 +57,6 @@ fn models() -> Vec<(Graph, Vec<i64>, Setup)> {
     }
     images.output("y", x);
 
-    let mut heads = Graph::default();
-    let n = heads.dimension("n", 1, 1, 4096);
-    for depth in [40, 64, 128] {
-        let x = heads.input(&format!("x{depth}"), DType::F16, shape![2, 8, n, depth]);
-        let score = Operand::new(shape![2, 8, n, n], |_| Expr::result(DType::F32) * Expr::number(DType::F32, 0.1));
-        let [q, k, v] = [x; 3].map(|value| heads.operand(value));
-        let op = Op::Attention(Box::new(Attention { q, k, v, score, sink: None, zeroed: Zeroed::Never }));
-        let y = heads.compute(DType::F16, shape![2, 8, n, depth], op);
-        heads.output(&format!("y{depth}"), y);
-    }
-
     let mut cells = Graph::default();
     let n = cells.dimension("n", 1, 1, 64);
     for (cell, hidden) in [(recurrence::LSTM, 64), (recurrence::LSTM, 256), (Cell::Gru { resets_last: true }, 512)] {
@@ -61,10 +64,12 @@ fn models() -> Vec<(Graph, Vec<i64>, Setup)> {
     }
     let sizes = [vec![16, 128, 1024, 8192], vec![1, 4, 32], vec![77, 384, 1500, 4096], vec![1, 8, 64]];
     let layers = [image_layers::filters(), image_layers::group_norms(), image_layers::narrow_convolutions()];
-    let all = [products, images, heads, cells].into_iter().zip(sizes).chain(layers.map(|graph| (graph, vec![1])));
+    let all =
+        [products, images, heads(DType::F16), cells].into_iter().zip(sizes).chain(layers.map(|graph| (graph, vec![1])));
     let others = [(DType::F16, Setup::fp16().mma()), (DType::F32, Setup::fp32()), (DType::F32, Setup::fp32().mma())];
     let others = others.map(|(dtype, setup)| ((residual_layers(dtype), vec![8, 1, 48]), setup));
     let all = all.map(|model| (model, Setup::fp16())).chain(others);
+    let all = all.chain([((heads(DType::F32), vec![128, 384, 1500]), Setup::fp32())]);
     all.map(|((graph, sizes), setup)| (graph, sizes, setup)).collect()
 }
 

@@ -3,6 +3,7 @@
 // Tiles of q, k and v are widened into shared memory. The block is teams of 16 threads. A team owns ROWS queries;
 // its threads divide the keys to score them, and then the columns of the result.
 #include "attention.cuh"
+#include "attention_fill.cuh"
 
 constexpr int TEAM = 16, TEAMS = THREADS / TEAM;
 constexpr int ROWS = TILE_QUERIES / TEAMS, KEYS = TILE_KEYS / TEAM, COLUMNS = (VALUE_DEPTH + TEAM - 1) / TEAM;
@@ -20,25 +21,6 @@ struct alignas(16) Tiles {
 #endif
 };
 static_assert(sizeof(Tiles) <= SHARED_BYTES && sizeof(Partial) * TILE_QUERIES <= SHARED_BYTES && GROUPS == 1);
-
-// Fills the first WIDTH columns of a tile: the first `rows` x USED from `read`, and the rest with zeros.
-template <u32 WIDTH, u32 USED, bool TRANSPOSED, u32 HEIGHT, u32 STRIDE, class Read>
-DEVICE void fill(f32 (&tile)[HEIGHT][STRIDE], i32 rows, Read read) {
-    constexpr u32 COUNT = HEIGHT * WIDTH, BATCH = greater(lesser((COUNT + THREADS - 1) / THREADS, 16u), 1u);
-    const auto row = [](u32 i) { return TRANSPOSED ? i % HEIGHT : i / greater(WIDTH, 1u); };
-    const auto column = [](u32 i) { return TRANSPOSED ? i / HEIGHT : i % greater(WIDTH, 1u); };
-    ROLLED for (u32 first = threadIdx.x; first < COUNT; first += BATCH * THREADS) {
-        f32 values[BATCH];
-        EACH(j, BATCH) {  // Clamped rather than skipped, so that all loads are in flight at once.
-            const u32 i = first + j * THREADS;
-            values[j] = read(lesser<i32>(row(i), rows - 1), lesser<i32>(column(i), USED - 1));
-        }
-        EACH(j, BATCH) {
-            const u32 i = first + j * THREADS;
-            if (i < COUNT) tile[row(i)][column(i)] = i32(row(i)) < rows && column(i) < USED ? values[j] : 0.f;
-        }
-    }
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS) CLUSTERED attention_exact(PARAMETERS) {
     extern __shared__ __align__(16) char memory[];

@@ -54,19 +54,25 @@ pub(super) fn nanoseconds(problem: Problem, division: Division) -> f64 {
     turns as f64 * keys as f64 * (division.queries * (problem.depth + problem.value_depth)) as f64 * NANOSECONDS
 }
 
-pub(super) fn launch(problem: Problem, division: Division) -> Launch {
+/// With the operands and the scores, element by element.
+pub(super) fn emitter(problem: Problem, cramped: bool) -> Emitter {
     let Problem { step, op, .. } = problem;
     let mut emitter = Emitter::new(step);
     emitter.fast = false;
     let [q_transposed, k_transposed, v_transposed] = [&op.q, &op.k, &op.v]
         .map(|operand| operand.view().is_some_and(|view| view.strides[2].is(1) && !view.strides[3].is(1)));
-    let tile = (division.queries, division.keys);
-    let cramped = tile == CRAMPED;
     emitter.constants(Constants { q_transposed, k_transposed, v_transposed, cramped });
     for (name, operand) in [("q", &op.q), ("k", &op.k), ("v", &op.v)] {
         emitter.operand(name, &operand.expr, &Points::own(&operand.shape), 1);
     }
     emitter.operand("score", &op.score.expr, &Points::own(&op.score.shape), 1);
+    emitter
+}
+
+pub(super) fn launch(problem: Problem, division: Division) -> Launch {
+    let tile = (division.queries, division.keys);
+    let cramped = tile == CRAMPED;
+    let emitter = emitter(problem, cramped);
     let names = ("attention_exact.cu", "attention_exact");
     let launch = problem.finish(emitter, names, division, THREADS >> u8::from(cramped), tile_bytes(problem, tile));
     Launch { detail: format!("f32 {division}"), ..launch }

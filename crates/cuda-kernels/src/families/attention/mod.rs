@@ -5,6 +5,7 @@ mod division;
 mod estimate;
 mod exact;
 mod mask;
+mod parts;
 mod pipelined;
 mod score;
 mod survey;
@@ -51,6 +52,7 @@ enum Way {
     Pipelined(Pipeline),
     Tensor(tensor::Tiling),
     Exact(Division),
+    Parts(Division),
 }
 
 impl Family for Heads {
@@ -68,7 +70,9 @@ impl Family for Heads {
         let Some(problem) = Problem::of(step) else { return vec![] };
         let tilings = tensor::tilings(problem).into_iter().map(Way::Tensor);
         let all: Vec<_> = tilings.chain(Pipeline::all(problem).into_iter().map(Way::Pipelined)).map(Self).collect();
-        if all.is_empty() { vec![Self(Way::Exact(exact::division(problem)))] } else { all }
+        let in_f32 =
+            || parts::divisions(problem).into_iter().map(Way::Parts).chain([Way::Exact(exact::division(problem))]);
+        if all.is_empty() { in_f32().map(Self).collect() } else { all }
     }
 
     fn estimates(step: Step, candidates: &[Self]) -> Vec<f64> {
@@ -78,6 +82,7 @@ impl Family for Heads {
             Way::Pipelined(shape) => estimate.nanoseconds(shape),
             Way::Tensor(tiling) => tensor::nanoseconds(problem, tiling),
             Way::Exact(division) => exact::nanoseconds(problem, division),
+            Way::Parts(division) => parts::nanoseconds(problem, division),
         };
         candidates.iter().map(time).collect()
     }
@@ -89,6 +94,7 @@ impl Family for Heads {
             Way::Pipelined(shape) => shape.launches(problem).expect("it was a candidate"),
             Way::Tensor(tiling) => tensor::launch(problem, tiling).into_iter().collect(),
             Way::Exact(division) => vec![exact::launch(problem, division)],
+            Way::Parts(division) => vec![parts::launch(problem, division)],
         })
     }
 }

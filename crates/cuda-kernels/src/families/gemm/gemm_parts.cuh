@@ -1,40 +1,10 @@
-// Multiplies f32 on tensor cores with the accuracy and the range of f32, as three TF32 products of high and low parts.
+// Products of f32 in parts: see parts.cuh.
 //
-// The weights come in parts: eight lines of high ones, then the same of low ones. Each thread divides its share of A.
-// Tensor cores round towards zero, so they only ever sum a few products, the small ones first, and ordinary additions
-// take those sums further.
-//
-// Both matrices are multiplied by LIFT, so that the parts of the least numbers exist. What is then too large, or was not
-// finite, gives a sum that is not finite, and gemm_groups.cuh computes that again without tensor cores.
+// The weights come lifted and in parts: eight lines of high ones, then the same of low ones. Each thread divides its
+// share of A. gemm_groups.cuh computes again the sums that are not finite.
 #pragma once
 #include "gemm_codes.cuh"
-#include "mma.cuh"
-
-// Four elements of A.
-struct Parts {
-    u32 high[4], low[4];
-
-    Parts() = default;
-    // Adding a number 2^13 times as large rounds away the 13 bits that TF32 lacks.
-    DEVICE explicit Parts(const u32 (&words)[4]) {
-        EACH(i, 4) {
-            const f32 whole = __uint_as_float(words[i]);
-            const f32 rounded = fmaf(whole, -8192.f * LIFT, __fmul_rn(whole, 8193.f * LIFT));
-            high[i] = __float_as_uint(rounded), low[i] = __float_as_uint(fmaf(whole, LIFT, -rounded));
-        }
-    }
-
-    template <int COUNT> static DEVICE void carry(f32* sums, const f32 (&few)[COUNT]) {
-        EACH(i, COUNT) sums[i] = fmaf(few[i], 1.f / (LIFT * LIFT), sums[i]);
-    }
-
-    // As `Mma::add`, with two words of high parts of B and two of low ones.
-    DEVICE void add(f32* sums, const u32 (&b)[4]) const {
-        f32 few[4] = {};
-        mma<f32>(few, low, b[0], b[1]), mma<f32>(few, high, b[2], b[3]), mma<f32>(few, high, b[0], b[1]);
-        carry(sums, few);
-    }
-};
+#include "parts.cuh"
 
 // A weight of a step's lines. One that has no parts has NaN and itself in their place.
 DEVICE f32 whole_weight(const Chunk* lines, u32 line, u32 chunk, u32 element) {

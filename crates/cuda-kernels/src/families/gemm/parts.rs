@@ -7,21 +7,17 @@ use super::product::Product;
 use super::tile::Tile;
 use super::{LINE_BYTES, exact_records};
 use crate::Step;
+use crate::abi::PARTS_LIFT;
 use crate::device::{Multiplied, Wgmma};
 use crate::emit::{Emitter, constants};
 use crate::fitted::fitted;
 use crate::launch::Target;
 
-/// The cards on which three TF32 products are quicker than one without tensor cores. On the others TF32 has at most
-/// four times the rate of `F32`.
-const ARCHS: [u32; 4] = [80, 90, 100, 103];
 /// Smaller matrices have too little to multiply, and shorter sums are more accurate without tensor cores.
 const FEWEST_WEIGHTS: i64 = 1024;
 const FEWEST_CHUNKS: i64 = 4;
 /// Parts take twice the weights' memory, so a model with more than this goes without.
 const MOST_MODEL_BYTES: u64 = 6 << 30;
-/// Lifts the least `F32` to the least TF32 number.
-const LIFT: f64 = 8192.0;
 /// Tensor cores round towards zero, so a sum of many products comes out this much too small on average, with `wgmma` and
 /// with `mma.sync`. Over many layers that would outgrow the errors that have no sign.
 const SHORTFALLS: [f64; 2] = [8.3e-8, 3.5e-8];
@@ -29,7 +25,7 @@ const SHORTFALLS: [f64; 2] = [8.3e-8, 3.5e-8];
 pub const REGISTERS: i64 = 20;
 
 constants! {
-    struct Constants { in_parts: bool, lift: f32 }
+    struct Constants { in_parts: bool }
 }
 
 /// How weights are divided.
@@ -42,7 +38,7 @@ pub struct Parts {
 pub fn product(step: Step) -> Option<Product> {
     let (plan, op) = (step.plan, &step.node().op);
     let suits = matches!(op, Op::MatMul { .. } | Op::Conv(_)) && plan.graph.factor_type(op.operands()[0]) == DType::F32;
-    (suits && ARCHS.contains(&step.target.arch) && exact_records(step).is_none()).then_some(())?;
+    (suits && step.target.gains_by_parts() && exact_records(step).is_none()).then_some(())?;
     // It lies in memory as one in TF32 does, but no taps share a tile.
     let target = &Target { tf32: true, wgmma: false, ..step.target.clone() };
     let mut product = Product::of(Step { target, ..step }).filter(|product| product.element == Multiplied::TF32)?;
@@ -57,7 +53,7 @@ pub fn product(step: Step) -> Option<Product> {
 
 impl Parts {
     pub fn emit(self, io: &mut Emitter) {
-        io.constants(Constants { in_parts: true, lift: LIFT as f32 });
+        io.constants(Constants { in_parts: true });
     }
 
     /// Follows the high parts of each eight lines of `F32` with their low parts.
@@ -78,7 +74,7 @@ impl Parts {
     /// Only a weight that uses the last bits of an `F32` makes up for the shortfall, so that products of integers and
     /// of short fractions stay exact.
     fn of(self, weight: f32) -> [f32; 2] {
-        let lifted = f64::from(weight) * LIFT;
+        let lifted = f64::from(weight) * f64::from(PARTS_LIFT);
         let high = round_to_tf32(lifted as f32);
         let gain = if weight.to_bits().trailing_zeros() < 6 { 1.0 + self.shortfall } else { 1.0 };
         let low = round_to_tf32((lifted * gain - f64::from(high)) as f32);
