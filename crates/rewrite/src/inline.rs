@@ -103,12 +103,18 @@ impl Inliner {
         let mut follows_product = vec![false; graph.values.len()];
         let mut from_sizes = vec![None; graph.values.len()];
         let mut from_bytes = vec![false; graph.values.len()];
-        for node in &graph.nodes {
+        // By value: the last node other than a map that it is computed from.
+        let mut sources = vec![0; graph.values.len()];
+        for (position, node) in graph.nodes.iter().enumerate() {
             let Some(value) = uses.defined_by(graph, node) else { continue };
             let (reads, elements) = (node.reads(), graph[value].elements());
             let same_size = |read: &ValueId| follows_product[read.index()] && graph[*read].elements() == elements;
+            // An epilogue cannot wait for a reduction of its own product.
+            let latest = reads.iter().map(|read| sources[read.index()]).max().unwrap_or(0);
+            let waits = || matches!(graph.nodes[latest].op, Op::Reduce { .. });
             follows_product[value.index()] =
-                node.op.matrices() > 0 || node.op == Op::Map && reads.iter().any(same_size);
+                node.op.matrices() > 0 || node.op == Op::Map && reads.iter().any(same_size) && !waits();
+            sources[value.index()] = if node.op == Op::Map { latest } else { position };
             if node.op == Op::Map {
                 let is_small = |&read: &ValueId| graph[read].dtype.size() == 1 || graph[read].constant.is_some();
                 from_bytes[value.index()] = reads.iter().all(|read| is_small(read) || from_bytes[read.index()]);
@@ -172,7 +178,8 @@ impl Inliner {
         }
         let repeats = first.points.eval(&self.typical, &[]) / 2 > own.eval(&self.typical, &[]);
         let reads_often = matches!(reader.op, Op::Sort { .. } | Op::Nms(_) | Op::Recurrence(_) | Op::Own(_));
-        accesses.len() <= 2 && !reads_often && (!repeats || cost_of(&node.stores[0].expr) <= 2)
+        let is_cheap = cost_of(&node.stores[0].expr) <= 2;
+        accesses.len() <= 2 + usize::from(is_cheap && !repeats) && !reads_often && (!repeats || is_cheap)
     }
 }
 

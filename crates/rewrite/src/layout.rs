@@ -1,7 +1,8 @@
 //! Chooses the order of each value's axes in memory, and turns elements into loads.
 //!
 //! A value that a product reads takes the product's order, which makes images channels-last. Any other follows the
-//! value that its writer mostly reads, so that an order spreads through pooling, resizing and concatenation.
+//! value that its writer mostly reads, so that an order spreads through pooling, resizing and concatenation. A table that
+//! larger maps read again and again, such as the cosines of a rotary embedding, takes their order.
 
 use unstall_ir::{Dim, Expr, Graph, InPlace, Kind, Node, Op, Value, ValueId};
 
@@ -37,6 +38,15 @@ pub fn lay_out(graph: &mut Graph) {
         }
     }
 
+    for (node, value) in graph.nodes.iter().zip(&defined).rev() {
+        let Some(value) = value.filter(|_| node.op == Op::Map) else { continue };
+        let of_reader = |&reader: &usize| repeated_by(&graph.nodes[reader], &orders[defined[reader]?.index()], value);
+        let all: Option<Vec<_>> = uses.readers[value.index()].iter().map(of_reader).collect();
+        if let Some(order) = all.and_then(|all| all.into_iter().next()) {
+            orders[value.index()] = order;
+        }
+    }
+
     for (value, order) in graph.values.iter_mut().zip(&orders) {
         value.shape = permute(&value.shape, order);
     }
@@ -63,6 +73,21 @@ fn wanted_by(reader: &Node, value: ValueId) -> Option<Vec<usize>> {
     };
     let (_, index) = as_view(&first.expr).filter(|(read, _)| *read == value)?;
     Some(sorted_by(index.iter().map(|at| at.axis_mask().checked_ilog2().map(|axis| axis as usize)).collect()))
+}
+
+/// The order in which a map goes through the value, if it does so more than once. `own` is the order of its result.
+fn repeated_by(reader: &Node, own: &[usize], value: ValueId) -> Option<Vec<usize>> {
+    let mut found = None;
+    reader.stores.first().filter(|_| reader.op == Op::Map)?.expr.visit(&mut |part| {
+        if let Kind::Element { value: read, index } = part.kind()
+            && *read == value
+            && (0..own.len()).any(|axis| part.axis_mask() >> axis & 1 == 0 && !reader.shape[axis].is(1))
+        {
+            let place = |at: &Expr| own.iter().rposition(|&axis| at.axis_mask() >> axis & 1 == 1);
+            found = Some(sorted_by(index.iter().map(place).collect()));
+        }
+    });
+    found
 }
 
 /// The node's axes in the order that its widest read has them in memory.

@@ -74,9 +74,9 @@ template <int COUNT> struct Turns {
 };
 
 // Sums a product over its next `steps` stages, whose instructions `issue(stage, accumulate)` gives. BY_THREADS says
-// that threads fill the stages: unlike TMA, cp.async writes outside wgmma's proxy. The first UNROLLED steps each call
-// `meanwhile(step)` while their instructions run.
-template <bool BY_THREADS, int UNROLLED = 0, int LENGTH, int SHARERS, int COUNT, class Sums, class Issue,
+// that threads fill the stages: unlike TMA, cp.async writes outside wgmma's proxy. `meanwhile(pause)` is called
+// PAUSES times while instructions run, at even distances from the end of FIRST steps to that of LAST steps.
+template <bool BY_THREADS, int PAUSES = 0, int FIRST = 0, int LAST = 0, int LENGTH, int SHARERS, int COUNT, class Sums, class Issue,
           class Meanwhile = int>
 DEVICE void multiply_stages(Ring<LENGTH, SHARERS>& ring, Cursor<LENGTH>& at, int steps, const Turns<COUNT>& turns,
                             Sums& sums, Issue issue, Meanwhile meanwhile = 0) {
@@ -92,8 +92,14 @@ DEVICE void multiply_stages(Ring<LENGTH, SHARERS>& ring, Cursor<LENGTH>& at, int
         previous = at.stage, at.advance();
     };
     turns.take();  // Also keeps a warpgroup from taking the barriers of another's tile for its own.
-    if constexpr (UNROLLED > 0) EACH(step, UNROLLED) multiply(step), meanwhile(step);
-    ROLLED for (int step = UNROLLED; step < steps; ++step) multiply(step);
+    if constexpr (PAUSES > 0) {
+        const auto end_of = [](int pause) { return pause < 0 ? 0 : FIRST + (LAST - FIRST) * pause / greater(PAUSES - 1, 1); };
+        EACH(pause, PAUSES) {
+            ROLLED for (int step = end_of(pause - 1); step < end_of(pause); ++step) multiply(step);
+            meanwhile(pause);
+        }
+    }
+    ROLLED for (int step = LAST; step < steps; ++step) multiply(step);
     turns.pass();
     wgmma_wait<0>();
     ring.release(previous);

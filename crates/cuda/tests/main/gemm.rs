@@ -1,5 +1,6 @@
 //! Products and convolutions on tensor cores, with both instruction sets.
 
+use unstall_cuda_kernels::Listing;
 use unstall_cuda_kernels::families::gemm::Gemm;
 use unstall_cuda_kernels::launch::Target;
 use unstall_ir::reference::testing::random_inputs;
@@ -110,13 +111,27 @@ fn large_tiles_take_turns_and_share_their_weights() {
     check_tiles(&graph, "128x96sap 128x96a 128x96sw", &images(&graph));
 }
 
-#[test]
-fn held_results_make_room_for_a_residual() {
-    let graph = feed_forward(DType::F16, 232, 264);
-    let plan = Setup::fp16().plan(&graph);
-    if let Some(mut rig) = wgmma_rig::<Gemm>(&plan, "128x256wp2 128x128w1 128x192a") {
-        rig.check(&graph, &calls(&graph, ["rows"], &[[260], [1]]), Setup::fp16().tolerance);
+/// With four multiprocessors, a last turn of one tile is cut in three, and one of two tiles in two.
+fn check_large_tiles(graph: &Graph, tiles: &str, rows: &[[i64; 1]]) -> Listing {
+    let (setup, four) = (Setup::fp16(), |card| Target { multiprocessors: 4, ..card });
+    let plan = setup.plan(graph);
+    if let Some(device) = gpu().filter(|device| device.target().wgmma) {
+        let mut rig = Rig::new(device, listing_of::<Gemm>(&plan, &four(device.target()), tiles));
+        rig.check(graph, &calls(graph, ["rows"], rows), setup.tolerance);
     }
+    listing_of::<Gemm>(&plan, &four(Target::usual(90).unwrap()), tiles)
+}
+
+#[test]
+fn held_results_make_room_for_a_residual_and_last_tiles_are_cut() {
+    let graph = feed_forward(DType::F16, 232, 264);
+    check_large_tiles(&graph, "128x256wp2 128x256w1 128x128w1 128x192a", &[[260], [129], [1]]);
+}
+
+#[test]
+fn the_angles_of_a_rotary_embedding_are_loaded_for_one_head() {
+    let listing = check_large_tiles(&rotary(), "128x256w1 128x160ap", &[[300], [3]]);
+    assert!(listing.sources.iter().any(|source| source.contains("#define PERIOD 4\n")), "{listing}");
 }
 
 #[test]

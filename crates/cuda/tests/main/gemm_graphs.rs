@@ -58,6 +58,25 @@ pub fn gated(halves: bool) -> Graph {
     g
 }
 
+/// Five heads of 64 columns, whose halves are rotated by a table that is computed with the rows innermost.
+pub fn rotary() -> Graph {
+    let mut g = Graph::default();
+    let rows = g.dimension("rows", 0, 300, 300);
+    let x = g.input("x", DType::F16, vec![rows.clone(), 24.into()]);
+    let angles = g.input("angles", DType::F16, vec![64.into(), rows.clone()]);
+    let [cos, sin] = [Unary::Cos, Unary::Sin]
+        .map(|op| g.map(DType::F16, g[angles].shape.clone(), |g, at| g.at(angles, at).unary(op)));
+    let y = linear(&mut g, x, 320, true);
+    let y = g.map(DType::F16, vec![rows, 5.into(), 64.into()], |g, at| {
+        let of = |place: Dim| g.at(y, &[at[0].clone(), &at[1] * 64 + place]);
+        let (angle, partner) = ([at[2].clone(), at[0].clone()], of((&at[2] + 32).modulo(64)));
+        let partner = Expr::flag(at[2].below(32)).select(&partner.unary(Unary::Neg), &partner);
+        of(at[2].clone()) * g.at(cos, &angle) + partner * g.at(sin, &angle)
+    });
+    g.output("y", y);
+    g
+}
+
 /// A batch of products whose A is stored by columns, and whose B by rows of the depth.
 pub fn transposed_activations() -> Graph {
     let mut g = Graph::default();

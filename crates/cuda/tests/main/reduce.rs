@@ -1,11 +1,12 @@
 //! Reductions and norms, along and across memory, by one thread and by the whole card.
 
 use unstall_cuda_kernels::families::group_norm::GroupNorm;
+use unstall_cuda_kernels::launch::Target;
 use unstall_ir::reference::testing::{random, random_in};
 use unstall_ir::{Combine, DType, Dim, Expr, Graph, NormKind, Op, Operand, Reduction, Scalar, Tensor, Unary};
 
 use crate::graphs::{calls, emit, emit_reduction, setup, shape};
-use crate::harness::sample_rig;
+use crate::harness::{Rig, gpu, sample_rig};
 
 const SUM: Reduction = Reduction::Combine(Combine::Sum);
 
@@ -61,6 +62,27 @@ fn pooling_runs_across_channels() {
         let whole = graph.permuted(x, &[0, 3, 1, 2]);
         emit_reduction(&mut graph, dtype, SUM, whole, 2);
         setup(dtype).check(&graph, &calls(&graph, ["h", "w"], &[[1, 1], [7, 12], [20, 20]]));
+    }
+}
+
+#[test]
+fn many_rows_are_streamed_through_a_norm() {
+    for (width, usual) in [(96, 300), (1024, 30), (3072, 9)] {
+        let mut graph = Graph::default();
+        let n = graph.dimension("n", 0, usual, 3 * usual);
+        let (x, shift) = (graph.input("x", DType::F16, shape![n, width]), graph.input("shift", DType::F16, shape![n]));
+        let scale = graph.constant(random(DType::F32, &[width as usize], 5));
+        let op = Op::Norm { kind: NormKind::Standard { epsilon: 1e-5 }, axes: 1, input: graph.operand(x) };
+        let y = graph.compute(DType::F32, shape![n, width], op);
+        let y = graph
+            .map(DType::F16, shape![n, width], |g, at| g.at(y, at) * g.at(scale, &at[1..]) + g.at(shift, &at[..1]));
+        emit(&mut graph, y);
+        let (setup, one) = (setup(DType::F16), |card| Target { multiprocessors: 1, ..card });
+        let listing = |card| setup.listing(&setup.plan(&graph), &one(card));
+        assert!(listing(Target::usual(90).unwrap()).sources.iter().any(|source| source.contains("STREAMED true")));
+        let Some(device) = gpu() else { continue };
+        let calls = calls(&graph, ["n"], &[[2 * usual + 1], [0], [1]]);
+        Rig::new(device, listing(device.target())).check(&graph, &calls, setup.tolerance);
     }
 }
 

@@ -97,29 +97,30 @@ impl<'a> Estimate<'a> {
                     - fitted("gemm_double_overlap", 0.674) * (turns - 1.0) * multiply.min(finish)
             }
         };
+        if !tile.overlaps() {
+            return start + turns * (multiply + finish);
+        }
+        // The last turn, as a share of a whole one.
+        let last = match tile.cuts((tiles - 1) % at_once + 1, at_once) {
+            1 => 1.0,
+            cuts => tile.piece(cuts) as f64 / n * fitted("gemm_piece", 1.2),
+        };
+        let start = start + fitted("gemm_overlap_start", 100.0);
         if tile.held {
             // Only the arithmetic keeps the tensor cores waiting, until the last tile.
             let sums = m * n.min(self.columns as f64);
-            let arithmetic = sums * fitted("gemm_held_instruction", 0.005) * self.epilogue.instructions;
+            let arithmetic = sums * fitted("gemm_held_instruction", 0.003) * self.epilogue.instructions;
             let memory = sums * bytes * busy * fitted("gemm_held_byte", 0.03);
             let turn = together([multiply + arithmetic, memory]);
-            return start
-                + fitted("gemm_held_start", 100.0)
-                + multiply
-                + finish
-                + (turns - 1.0) * turn
-                + (tile.lead - 1).abs() as f64;
+            return start + last * (multiply + finish) + (turns - 1.0) * turn + (tile.lead - 1).abs() as f64;
         }
-        if !tile.alternate {
-            return start + turns * (multiply + finish);
-        }
-        // One warpgroup finishes a whole tile, and very slowly if its loads find no registers.
+        // One warpgroup finishes a whole tile, and slowly if its loads find no registers.
         let spills = spare < self.epilogue.least_registers();
-        let alone = finish * if spills { fitted("gemm_spilled_finish", 6.0) } else { fitted("gemm_lone_finish", 1.3) };
+        let alone = finish * if spills { fitted("gemm_spilled_finish", 2.0) } else { fitted("gemm_lone_finish", 1.3) };
         let turn = together([multiply, finish]).max((multiply + alone) / 2.0);
         // With 64 columns, taking turns was 13% slower than two blocks on a multiprocessor.
         start
-            + (multiply + alone + (turns - 1.0) * turn)
+            + (last * (multiply + alone) + (turns - 1.0) * turn)
                 * if tile.n < 128 { fitted("gemm_narrow_turns", 1.3) } else { 1.0 }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use unstall_ir::{Binary, Dim, Expr, Kind, Node, Store, Unary, ValueId};
 use unstall_rewrite::Place;
 
+use super::GROUP;
 use crate::Step;
 use crate::emit::{Emitter, Points, constants, may_approximate};
 
@@ -30,6 +31,7 @@ constants! {
 constants! {
     struct Overlap {
         runs_ahead: i64,
+        period: i64,
         /// The runs whose loads fit in the registers that a hundred finished ones leave.
         freed_percent: i64,
     }
@@ -54,6 +56,10 @@ pub struct Epilogue {
     pub result_registers: i64,
     /// The most chunks that its weights take, if they are the same in every row.
     pub weight_chunks: i64,
+    /// What the weights of a run take, if they are the same in every row.
+    pub weight_registers: i64,
+    /// The offsets of the loads that are fetched for each run.
+    offsets: Vec<Dim>,
     /// Whether it checks an index, and so must not see sums that do not exist.
     pub checks: bool,
     /// Whether a caller's buffer is touched, whose alignment each access has to check.
@@ -76,7 +82,7 @@ impl Epilogue {
         let (mut same_weights, mut weight_words, mut words, mut instructions) = (true, 0, 0, 1);
         let checks =
             parts.iter().any(|part| matches!(part.kind(), Kind::Index { .. } | Kind::Load { indirect: Some(_), .. }));
-        let mut weight_bytes = 0;
+        let (mut weight_bytes, mut offsets) = (0, [vec![], vec![]]);
         for part in parts {
             match part.kind() {
                 Kind::Load { value, .. } if Some(*value) == other => {}
@@ -87,10 +93,12 @@ impl Epilogue {
                     if step.plan.places[value.index()] == Place::Weight && indirect.is_none() && !guarded {
                         same_weights &= !by_row;
                         weight_words += run_words;
+                        offsets[0].push(offset.clone());
                         // Elements that are not neighbours take a word each.
                         weight_bytes += size.max(4) * if axes >> last == 0 { 1 } else { RUN / sums };
                     } else {
                         words += run_words;
+                        offsets[1].push(offset.clone());
                     }
                     bytes += if by_row && offset.axis_mask() >> last != 0 { size } else { 0 };
                     instructions += 1;
@@ -119,6 +127,8 @@ impl Epilogue {
                 .map(|store| (graph[store.value].dtype.size() * RUN / sums / 4) as i64)
                 .sum(),
             weight_chunks: if same_weights { weight_bytes.div_ceil(16) as i64 } else { 0 },
+            weight_registers: if same_weights { weight_words as i64 } else { 0 },
+            offsets: offsets[usize::from(same_weights)..].concat(),
             checks,
             unaligned: { touched }
                 .any(|value| matches!(step.plan.places[value.index()], Place::Input(_) | Place::Output(_))),
@@ -175,10 +185,28 @@ impl Epilogue {
         io.held_stores("store", &self.stores, &self.points, RUN >> u8::from(self.is_gated()));
         self.emit_shape(io, tile, 0, 0);
         let freed = RUN as i64 + self.registers - if held { self.result_registers } else { 0 };
+        let period = self.period(tile.0 / GROUP).map(|groups| groups * runs / (tile.0 / GROUP));
+        let period = period.filter(|&period| self.runs_ahead(runs, spare) >= period).unwrap_or(runs);
         io.constants(Overlap {
-            runs_ahead: self.runs_ahead(runs, spare),
+            runs_ahead: self.runs_ahead(period, spare),
+            period,
             freed_percent: 100 * freed / self.registers.max(1),
         });
+    }
+
+    /// After how few groups, fewer than `most`, the loads of the runs repeat.
+    fn period(&self, most: i64) -> Option<i64> {
+        // A load under a condition may be made for one run and not for another.
+        let chooses = |part: &Expr| matches!(part.kind(), Kind::Select(..)) && !part.reads().is_empty();
+        let is_plain = !self.stores.iter().any(|store| store.expr.any(chooses));
+        let repeats = |groups: &i64| {
+            let at = Dim::axes(&self.points.shape);
+            let further = [at[0].clone(), at[1].clone(), &at[2] + ((groups * GROUP) >> u8::from(self.is_gated()))];
+            let mut offsets = self.offsets.iter().map(|offset| offset.substitute(&self.points.index));
+            offsets.all(|offset| offset.substitute(&further) == offset)
+        };
+        let is_whole = self.columns().is_multiple_of(RUN as i64);
+        [1, 2, 4].into_iter().filter(|&groups| groups < most && is_plain && is_whole).find(repeats)
     }
 
     pub fn runs_ahead(&self, runs: i64, spare: i64) -> i64 {

@@ -3,6 +3,7 @@
 // All blocks finish their tiles at about the same moment, and stores made then would wait for each other. So with HELD
 // a tile's results stay in registers, and are written a few at a time between the steps of the next tile. The loads
 // of that tile's own epilogue take their place, RUNS_AHEAD runs of them; the rest are fetched as sums are finished.
+// They repeat after PERIOD runs, as the angles of a rotary embedding do from head to head.
 //
 // Columns are permuted as in gemm_epilogue.cuh. A lane has ROWS runs in each group, numbered group by group. It computes
 // all of them without a branch: one that does not exist reads row or column 0, and is not written.
@@ -33,29 +34,32 @@ template <int GROUPS> struct ColumnWeights {
     }
 };
 
-// A warp's SLABS slabs of 16 rows, 64 apart.
-template <int SLABS, int GROUPS> struct Pile {
-    static constexpr int ROWS = 2 * SLABS, RUNS = ROWS * GROUPS;
+// A warp's SLABS slabs of 16 rows, 64 apart, in a tile of TILE_GROUPS or in a last piece of one.
+template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
+    static constexpr bool IS_PIECE = GROUPS < TILE_GROUPS, HOLDS = HELD && !IS_PIECE;
+    static constexpr int ROWS = 2 * SLABS, RUNS = ROWS * GROUPS, AHEAD = lesser(RUNS_AHEAD, RUNS);
 
     struct Place {
-        int rows[ROWS], first_column;
+        int rows[ROWS], first_column, columns_left;
 
         DEVICE int row(int run) const { return rows[run % ROWS]; }
         DEVICE int column(int run) const { return first_column + run / ROWS * GROUP; }
         DEVICE bool has_row(const Io& io, int run) const { return row(run) < io.rows; }
-        DEVICE bool has_column(const Io& io, int run) const { return WHOLE_TILES || column(run) < io.columns; }
+        DEVICE bool has_column(int run) const {
+            return (WHOLE_TILES && !IS_PIECE) || run / ROWS * GROUP < columns_left;
+        }
         DEVICE int read_row(const Io& io, int run) const { return has_row(io, run) ? row(run) : 0; }
-        DEVICE int read_column(const Io& io, int run) const { return has_column(io, run) ? column(run) >> GATED : 0; }
+        DEVICE int read_column(int run) const { return has_column(run) ? column(run) >> GATED : 0; }
     };
 
-    ColumnWeights<GROUPS>& table;
+    ColumnWeights<TILE_GROUPS>& table;
     Place now, before;
     f32 gain = 1.f;
     Io::store_Weights by_lane, by_run[RUNS];
     Io::store_Loads loads[RUNS];
     Io::store_Results results[RUNS] = {};
 
-    DEVICE Pile(const Io& io, ColumnWeights<GROUPS>& own) : table(own) {
+    DEVICE Pile(const Io& io, ColumnWeights<TILE_GROUPS>& own) : table(own) {
         now = {};
         EACH(i, ROWS) now.rows[i] = io.rows;
 #if CODED
@@ -63,10 +67,11 @@ template <int SLABS, int GROUPS> struct Pile {
 #endif
     }
 
-    DEVICE void move_to(const Io& io, int position, int column) {
+    DEVICE void move_to(const Io& io, int position, int column, int groups) {
         const int lane = threadIdx.x % 32, own = column + lane * RUN;
         before = now;
         now.first_column = column + lane % 4 * RUN;
+        now.columns_left = min(groups * GROUP, int(io.columns) - column) - lane % 4 * RUN;
         EACH(i, ROWS) {
             now.rows[i] = position + lane / 4 + i % 2 * 8 + i / 2 * 64;
 #if SHIFTS > 1
@@ -77,7 +82,8 @@ template <int SLABS, int GROUPS> struct Pile {
     }
 
     DEVICE void fetch(const Io& io, int run) {
-        const int row = now.read_row(io, run), column = now.read_column(io, run);
+        if (run >= PERIOD) return;
+        const int row = now.read_row(io, run), column = now.read_column(run);
         if (!SAME_WEIGHTS) by_run[run] = io.store_weights(0, row, column);
         loads[run] = io.store_loads(0, row, column);
     }
@@ -86,7 +92,7 @@ template <int SLABS, int GROUPS> struct Pile {
 #if CROPPED
         due = due && io.exists(0, place.read_row(io, run), place.column(run))[0];
 #endif
-        if (due && place.has_row(io, run) && place.has_column(io, run)) {
+        if (due && place.has_row(io, run) && place.has_column(run)) {
             io.store_write(0, place.row(run), place.column(run) >> GATED, results[run]);
         }
     }
@@ -102,16 +108,16 @@ template <int SLABS, int GROUPS> struct Pile {
         }
         EACH(run, RUNS) {
             if (FIRST + run * (COUNT - FIRST) / RUNS != part) continue;
-            if (HELD) write(io, before, run, true);
-            if (run >= RUNS - RUNS_AHEAD) fetch(io, run - (RUNS - RUNS_AHEAD));
+            if (HOLDS) write(io, before, run, true);
+            if (run >= RUNS - AHEAD) fetch(io, run - (RUNS - AHEAD));
         }
     }
 
     // The runs that have been fetched once `done` are finished.
-    static DEVICE constexpr int fetched(int done) { return greater(RUNS_AHEAD + done * FREED_PERCENT / 100, done + 1); }
+    static DEVICE constexpr int fetched(int done) { return greater(AHEAD + done * FREED_PERCENT / 100, done + 1); }
 
     DEVICE void finish(const Io& io, const Sum (&acc)[SLABS][GROUPS * 16], bool is_last) {
-        if (RUNS_AHEAD == 0) fetch(io, 0);
+        if (AHEAD == 0) fetch(io, 0);
         EACH(group, GROUPS) {
             const Io::store_Weights weights = table.get(4 * group + threadIdx.x % 4);
             EACH(i, ROWS) {
@@ -121,10 +127,10 @@ template <int SLABS, int GROUPS> struct Pile {
                     const Sum sum = acc[i / 2][accumulator(2 * group + i % 2, j)];
                     sums[j] = CODED ? Sum(sum * gain) : sum;
                 }
-                results[run] = io.store_with(0, now.read_row(io, run), now.read_column(io, run), sums,
-                                             SAME_WEIGHTS ? weights : by_run[run], loads[run]);
+                results[run] = io.store_with(0, now.read_row(io, run), now.read_column(run), sums,
+                                             SAME_WEIGHTS ? weights : by_run[run % PERIOD], loads[run % PERIOD]);
                 results[run].keep();
-                write(io, now, run, !HELD || is_last);
+                write(io, now, run, !HOLDS || is_last);
                 EACH(next, RUNS) if (next >= fetched(run) && next < fetched(run + 1)) fetch(io, next);
             }
         }

@@ -11,6 +11,9 @@
 // Tiles are numbered along the rows of a stripe that is STRIPE tiles wide, and then stripe by stripe, so that what the
 // card works on at one time stays in the L2 cache.
 //
+// With NARROWS, the tiles of a last turn that would leave half of the clusters idle are cut into two or three pieces,
+// side by side, which take narrower instructions.
+//
 // CODED weights land beside the stages, and the three warps after the one that loads widen them into the tiles of B.
 //
 // The host defines the capitals and Io::wgmma. With GATHERED, gemm_image.cuh supplies A; otherwise TMA does.
@@ -24,10 +27,11 @@
 constexpr int TILES_ACROSS = ceil_div(Io::columns, TILE_N), SHARERS = PAIRED ? 2 : 1, CLUSTER = SHARERS * SPLIT_K;
 constexpr int TEAMS = ALTERNATE ? CONSUMERS : 1, TEAM_WARPS = 4 * CONSUMERS / TEAMS, STACK = TILE_M / 16 / TEAM_WARPS;
 constexpr int GROUPS = TILE_N / GROUP, RUNS = 2 * GROUPS, WIDENERS = 3;
+constexpr int HALF = ceil_div(GROUPS, 2), THIRD = ceil_div(GROUPS, 3), MOST_PIECES = ceil_div(GROUPS, THIRD);
 static_assert(TILE_M % 64 == 0 && TILE_N % GROUP == 0 && STEPS >= SPLIT_K);
 static_assert(SPLIT_K == 1 || (STACK == 1 && TEAMS == 1 && !PAIRED && STRIPE == TILES_ACROSS));
 static_assert(!CODED || !GATHERED);
-static_assert(!GUARDED || STRIPE == TILES_ACROSS);
+static_assert(!GUARDED || (STRIPE == TILES_ACROSS && !NARROWS));
 
 #if GATHERED || IN_PARTS
 #include "gemm_groups.cuh"
@@ -110,8 +114,33 @@ struct Block {
     const int prefetched = min(steps, STAGES);
 
     struct Corner {
-        int row, column;
+        int row, column, groups;
     };
+
+    // Clusters take pieces of work in turn: first `whole` tiles, and then the `cuts` pieces of each other one.
+    struct Pieces {
+        int whole, cuts, count;
+    };
+
+    DEVICE Pieces pieces_of(int rows) const {
+        const int tiles = ceil_div(rows, SHARERS * TILE_M) * TILES_ACROSS;
+        if (!NARROWS) return {tiles, 2, tiles};
+        const int rest = u32(tiles) % u32(clusters);
+        if (2 * rest > clusters) return {tiles, 2, tiles};
+        const int cuts = MOST_PIECES * rest <= clusters ? MOST_PIECES : 2;
+        return {tiles - rest, cuts, tiles + rest * (cuts - 1)};
+    }
+
+    DEVICE Corner corner_of(const Pieces& pieces, int piece) const {
+        if (!NARROWS || piece < pieces.whole) return corner_of(piece);
+        const u32 late = piece - pieces.whole, tile = pieces.cuts > 2 ? late / 3 : late / 2;
+        const int width = pieces.cuts > 2 ? THIRD : HALF, first = (late - tile * pieces.cuts) * width;
+        const Corner whole = corner_of(pieces.whole + tile);
+        const int groups = min(width, whole.groups - first);
+        // A piece past the last column becomes one below the last row.
+        if (groups <= 0) return {int(io.positions), 0, 1};
+        return {whole.row, whole.column + first * GROUP, groups};
+    }
 
     // With one stripe it needs no size, so a block knows its first weights before the wait.
     DEVICE Corner corner_of(u32 tile) const {
@@ -123,12 +152,14 @@ struct Block {
             first = stripe * STRIPE;
             down = stripe < WHOLE ? rest / STRIPE : rest / LAST, across = stripe < WHOLE ? across : rest % LAST;
         }
-        return {int(down * SHARERS + sharer) * TILE_M, int(first + across) * TILE_N};
+        const int column = int(first + across) * TILE_N;
+        const int groups = WHOLE_TILES ? GROUPS : min(GROUPS, (PADDED_COLUMNS - column) / GROUP);
+        return {int(down * SHARERS + sharer) * TILE_M, column, groups};
     }
 
     // Each of SHARES blocks loads its share for all.
-    template <int SHARES> DEVICE void load_weights(int column, int step, u32 stage) const {
-        const u32 chunks = chunks_of(WHOLE_TILES ? TILE_N : min(TILE_N, PADDED_COLUMNS - column));
+    template <int SHARES> DEVICE void load_weights(const Corner& corner, int step, u32 stage) const {
+        const u32 chunks = chunks_of(corner.groups * GROUP), column = corner.column;
         const Chunk* from = io.weights + u64(first_step + step) * SHIFTS * chunks_of(PADDED_COLUMNS) + chunks_of(column);
         Barrier& full = s.weights_barrier(stage);
         full.arrive_expecting(SHIFTS * chunks * 16);
@@ -150,8 +181,8 @@ struct Block {
         open_rings();
         if (CLUSTER > 1) arrive_in_cluster();
         if (warp == 1 && elect()) {
-            const int column = corner_of(first_tile).column;
-            ROLLED for (int step = 0; step < prefetched; ++step) load_weights<1>(column, step, step);
+            const Corner corner = NARROWS ? corner_of(pieces_of(io.positions), first_tile) : corner_of(first_tile);
+            ROLLED for (int step = 0; step < prefetched; ++step) load_weights<1>(corner, step, step);
         }
         __syncwarp();
         if (CLUSTER > 1) wait_for_cluster();
@@ -160,8 +191,8 @@ struct Block {
     // Each role waits for the previous kernel as late as it can.
     template <class Source>
     DEVICE void run(int rows, const Source& a) const {
-        const int tiles = ceil_div(rows, SHARERS * TILE_M) * TILES_ACROSS;
-        if (first_tile >= tiles) {  // No work, but the prefetch must land before the block gives up its memory.
+        const Pieces pieces = pieces_of(rows);
+        if (first_tile >= pieces.count) {  // No work, but the prefetch must land before the block gives up its memory.
             await_predecessor();
             if (threadIdx.x == 0) prefetch_upcoming(io);
             if (threadIdx.x >= prefetched) return;
@@ -171,25 +202,26 @@ struct Block {
         specialise<CONSUMERS, KEPT_REGISTERS>(
             warp,
             [&] {
-                if (CODED && warp % 4 > 0) widen(tiles);
-                else if (Loader::takes_part(warp)) load(rows, tiles, a);
+                if (CODED && warp % 4 > 0) widen(pieces.count);
+                else if (Loader::takes_part(warp)) load(rows, pieces, a);
             },
-            [&] { compute(rows, tiles); });
+            [&] { compute(rows, pieces); });
     }
 
     template <class Source>
-    DEVICE void load(int rows, int tiles, const Source& a) const {
+    DEVICE void load(int rows, const Pieces& pieces, const Source& a) const {
+        const int tiles = pieces.count;
         Loader loader;
         Cursor<STAGES> at;
         u32 issued = 0;
         for (int tile = first_tile; tile < tiles; tile += clusters) {
-            const Corner corner = corner_of(tile);
+            const Corner corner = corner_of(pieces, tile);
             loader.move_to(io, corner.row, rows, corner.column);
             ROLLED for (int step = 0; step < steps; ++step, ++issued, at.advance()) {
                 if (issued == 0) await_predecessor();
                 if (issued >= prefetched) {
                     s.ring.claim(at);
-                    if (Loader::leads(issued, warp)) load_weights<SHARERS>(corner.column, step, at.stage);
+                    if (Loader::leads(issued, warp)) load_weights<SHARERS>(corner, step, at.stage);
                 }
                 loader.load(io, a, s.stages[at.stage].a, first_step + step, s.ring.full[at.stage]);
                 if (step == prefetched - 1 && tile + clusters >= tiles && Loader::leads(issued, warp)) {
@@ -218,32 +250,45 @@ struct Block {
     DEVICE int group_row() const { return ALTERNATE ? 0 : warp / 4 * 64; }
 
 #if HELD || ALTERNATE
-    DEVICE void compute(int, int tiles) const {
-        // The loads have the last quarter of the steps to arrive in.
-        constexpr int PARTS = lesser(ceil_div(3 * STEPS, 4), 16);
+    DEVICE void compute(int, const Pieces& pieces) const {
         // With fewer steps than stages, the first warpgroup could come to the barrier twice before the second does.
         constexpr bool LEADS = LEAD > 0 && STEPS > STAGES;
-        const int team = warp / TEAM_WARPS % TEAMS;
+        // The epilogue's loads have the last quarter of the steps to arrive in.
+        constexpr int FIRST = LEADS ? LEAD : 1, LAST = ceil_div(3 * STEPS, 4), PAUSES = lesser(LAST - FIRST + 1, 9);
+        const int team = warp / TEAM_WARPS % TEAMS, own_row = group_row() + warp % 4 * 16;
         const Turns<TEAMS> turns(team);
-        Pile<STACK, GROUPS> pile(io, s.columns[warp]);
+        Pile<STACK, GROUPS, GROUPS> pile(io, s.columns[warp]);
         Cursor<STAGES> at;
         at.skip(team * steps);
         await_predecessor();
-        ROLLED for (int tile = first_tile + team * clusters; tile < tiles; tile += TEAMS * clusters) {
+        int tile = first_tile + team * clusters;
+        ROLLED for (; tile < pieces.whole; tile += TEAMS * clusters) {
             const Corner corner = corner_of(tile);
-            pile.move_to(io, corner.row + group_row() + warp % 4 * 16, corner.column);
+            pile.move_to(io, corner.row + own_row, corner.column, GROUPS);
             Sum acc[STACK][GROUPS * 16];
             if (LEADS && warp >= 4) sync_at<2 * WARPGROUP>(1);
-            multiply<PARTS>(at, turns, acc, [&](int part) {
-                if (LEADS && part == LEAD - 1 && warp < 4) arrive_at<2 * WARPGROUP>(1);
-                pile.meanwhile<PARTS>(io, part);
+            multiply<GROUPS, PAUSES, FIRST, LAST>(at, turns, acc, [&](int pause) {
+                if (LEADS && pause == 0 && warp < 4) arrive_at<2 * WARPGROUP>(1);
+                pile.meanwhile<PAUSES>(io, pause);
             });
             if (ALTERNATE) at.skip((TEAMS - 1) * steps);
-            pile.finish(io, acc, tile + clusters >= tiles);
+            pile.finish(io, acc, tile + clusters >= pieces.whole);
         }
+#if NARROWS
+        if (tile >= pieces.count) return;
+        const Corner corner = corner_of(pieces, tile);
+        Pile<STACK, HALF, GROUPS> piece(io, s.columns[warp]);
+        piece.move_to(io, corner.row + own_row, corner.column, corner.groups);
+        piece.meanwhile<1>(io, 0);
+        Sum acc[STACK][HALF * 16];
+        if (THIRD < HALF && pieces.cuts > 2) multiply<THIRD>(at, turns, acc);
+        else multiply<HALF>(at, turns, acc);
+        piece.finish(io, acc, true);
+#endif
     }
 #else
-    DEVICE void compute(int rows, int tiles) const {
+    DEVICE void compute(int rows, const Pieces& pieces) const {
+        const int tiles = pieces.count;
         Cursor<STAGES> at;
         for (int tile = first_tile, round = 0; tile < tiles; tile += clusters, ++round) {
             const Corner corner = corner_of(tile);
@@ -254,7 +299,7 @@ struct Block {
             slab.fetch_ahead(io);
 
             Sum acc[1][GROUPS * 16];
-            multiply<0>(at, Turns<1>(0), acc, 0);
+            multiply<GROUPS>(at, Turns<1>(0), acc);
             if (first_row >= rows) continue;  // With SPLIT_K, so it is in this block's later tiles.
 #if SPLIT_K > 1
             reduce(warp, round % 2, corner_of(tile + clusters).row + warp * 16 < rows, acc[0]);
@@ -267,9 +312,10 @@ struct Block {
     }
 #endif
 
-    template <int PARTS, class Meanwhile>
-    DEVICE void multiply(Cursor<STAGES>& at, const Turns<TEAMS>& turns, Sum (&acc)[STACK][GROUPS * 16],
-                         Meanwhile meanwhile) const {
+    // The first WIDTH groups of the tile.
+    template <int WIDTH, int PAUSES = 0, int FIRST = 0, int LAST = 0, int COUNT, class Meanwhile = int>
+    DEVICE void multiply(Cursor<STAGES>& at, const Turns<TEAMS>& turns, Sum (&acc)[STACK][COUNT],
+                         Meanwhile meanwhile = 0) const {
 #if IN_PARTS
         multiply_parts(s.ring, s.stages, at, steps, 16 * warp, acc[0]);
 #else
@@ -279,10 +325,11 @@ struct Block {
             // The swizzle follows from the address, so A may start at any line.
             EACH(shift, SHIFTS) EACH(i, LINE / 2) EACH(slab, STACK) {
                 const Descriptor a_at = a + (64 * slab + shift * SHIFT_LINES) * LINE + 2 * i;
-                multiply_tiles(acc[slab], a_at, b + shift * TILE_N * LINE + 2 * i, accumulate || shift + i > 0);
+                const Descriptor b_at = b + shift * TILE_N * LINE + 2 * i;
+                multiply_tiles((Sum(&)[WIDTH * 16])acc[slab], a_at, b_at, accumulate || shift + i > 0);
             }
         };
-        multiply_stages<GATHERED, PARTS>(s.ring, at, steps, turns, acc, issue, meanwhile);
+        multiply_stages<GATHERED, PAUSES, FIRST, LAST>(s.ring, at, steps, turns, acc, issue, meanwhile);
 #endif
     }
 

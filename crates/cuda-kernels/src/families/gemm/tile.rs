@@ -11,6 +11,8 @@ use crate::launch::Target;
 
 /// What a multiplying thread needs besides its sums and early loads.
 const WORKING_REGISTERS: i64 = 44;
+/// Those allow for weights of so many.
+const BIAS_REGISTERS: i64 = 8;
 /// What a loading thread keeps where it lends registers: with TMA, if it widens weights, and if it gathers.
 const KEPT_REGISTERS: [i64; 3] = [24, 56, 88];
 
@@ -50,8 +52,12 @@ pub struct Tile {
     pub held: bool,
     /// The steps by which the first warpgroup leads the second, so that their epilogues come at different times.
     pub lead: i64,
+    /// Whether it has narrower instructions for its last turn.
+    pub narrows: bool,
     /// Of shared memory, for the weights of the epilogue.
     pub table_bytes: i64,
+    /// What those weights take beyond `WORKING_REGISTERS`.
+    pub weight_registers: i64,
     /// Whether two blocks, one below the other, share their loads of the weights.
     pub paired: bool,
     /// Whether the product is one of `parts.rs`.
@@ -63,6 +69,7 @@ impl Tile {
     pub(super) fn all(step: Step, product: &Product) -> Vec<Self> {
         let (target, weights, loading) = (step.target, &product.weights, Loading::of(step, product));
         let (mut all, epilogue) = (Vec::new(), product.epilogue(step));
+        let weight_registers = (epilogue.weight_registers - BIAS_REGISTERS).max(0);
         for shifts in [1].into_iter().chain(Some(weights.interleaved()).filter(|&shifts| shifts > 1)) {
             for n in (GROUP..=256).step_by(GROUP as usize).take_while(|n| n - GROUP < weights.columns) {
                 let plain = Self {
@@ -75,7 +82,10 @@ impl Tile {
                     alternate: false,
                     held: false,
                     lead: 0,
+                    narrows: false,
                     table_bytes: 0,
+                    // A slab keeps those that it shuffles, and those that it got.
+                    weight_registers: 2 * weight_registers,
                     paired: false,
                     parts: weights.parts.is_some(),
                 };
@@ -91,10 +101,12 @@ impl Tile {
                 for paired in [false, true].into_iter().filter(|_| !epilogue.checks && weights.band.is_none()) {
                     // Each of eight warps has a copy.
                     let table_bytes = 8 * n / RUN as i64 * epilogue.weight_chunks.max(1) * CHUNK_BYTES;
-                    let large = Self { table_bytes, paired, ..plain };
+                    let narrows = n >= 128 && !epilogue.guarded && weights.coding().is_none();
+                    let large = Self { narrows, table_bytes, weight_registers, paired, ..plain };
+                    let held = Self { held: true, ..large };
                     all.push(Self { alternate: true, ..large });
-                    if large.runs() * epilogue.result_registers <= large.spare_registers(loading) {
-                        all.extend([0, 1, 2].map(|lead| Self { held: true, lead, ..large }));
+                    if large.runs() * epilogue.result_registers <= held.spare_registers(loading) + weight_registers {
+                        all.extend([0, 1, 2].map(|lead| Self { lead, ..held }));
                     }
                 }
             }
@@ -102,7 +114,8 @@ impl Tile {
         let least = |tile: &Self| if tile.shifts > 1 { 2 } else { 3 };
         all.retain(|tile| weights.suit(tile.n) && (!tile.overlaps() || product.computes_anywhere() && !tile.parts));
         all.retain(|tile| {
-            tile.spare_registers(loading) >= 0 && tile.stages(target, weights.steps(), loading).0 >= least(tile)
+            tile.spare_registers(loading) + tile.overdraft() >= 0
+                && tile.stages(target, weights.steps(), loading).0 >= least(tile)
         });
         all
     }
@@ -124,7 +137,7 @@ impl Tile {
 
     pub(super) fn roles(self, loading: Loading) -> Roles {
         let consumers = self.m / 64;
-        let lends = consumers == 2 && self.resident == 1 && self.sums() + i64::from(self.held) * self.n / 4 >= 112;
+        let lends = consumers == 2 && self.resident == 1 && self.sums() + i64::from(self.held) * self.n / 4 >= 96;
         let (loader_warps, kept) = match loading {
             Loading::Plain => (1, KEPT_REGISTERS[0]),
             Loading::Widening(_) => (4, KEPT_REGISTERS[1]),
@@ -134,7 +147,12 @@ impl Tile {
     }
 
     pub(super) fn spare_registers(self, loading: Loading) -> i64 {
-        self.roles(loading).registers(self.resident) - self.sums() - WORKING_REGISTERS
+        self.roles(loading).registers(self.resident) - self.sums() - self.weight_registers - WORKING_REGISTERS
+    }
+
+    /// The registers by which it may exceed its share: `gemm_overlap.cuh` needs fewer for its work.
+    fn overdraft(self) -> i64 {
+        if self.overlaps() { 8 } else { 0 }
     }
 
     /// The blocks of a cluster.
@@ -158,6 +176,17 @@ impl Tile {
     pub(super) fn count(self, rows: i64, columns: i64) -> i64 {
         let height = self.m << u8::from(self.paired);
         (rows + height - 1) / height * ((columns + self.n - 1) / self.n)
+    }
+
+    /// How many pieces the tiles of a last turn are cut into, if they are `rest` for so many `clusters`.
+    pub(super) fn cuts(self, rest: i64, clusters: i64) -> i64 {
+        let most = (self.n + self.piece(3) - 1) / self.piece(3);
+        [most, 2].into_iter().find(|cuts| self.narrows && cuts * rest <= clusters).unwrap_or(1)
+    }
+
+    /// The columns of one of so many pieces.
+    pub(super) fn piece(self, cuts: i64) -> i64 {
+        (self.n / GROUP + cuts - 1) / cuts * GROUP
     }
 
     /// The clusters of the grid. A cluster lies within one of the card's groups of 16 or 18 multiprocessors.

@@ -1,5 +1,7 @@
 //! Writes `gemm_wgmma.cu` for a product and a tile.
 
+use std::collections::BTreeSet;
+
 use super::epilogue::Epilogue;
 use super::product::Product;
 use super::tile::{Loading, Tile};
@@ -26,6 +28,7 @@ constants! {
         alternate: bool,
         held: bool,
         lead: i64,
+        narrows: bool,
         paired: bool,
         stripe: i64,
         resident: i64,
@@ -64,6 +67,7 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         alternate: tile.alternate,
         held: tile.held,
         lead: tile.lead,
+        narrows: tile.narrows,
         paired: tile.paired,
         stripe: stripe(step, product, epilogue, tile),
         resident: tile.resident,
@@ -77,14 +81,16 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
     });
     let positions = product.positions(tile.shifts);
     io.size("positions", &positions);
-    io.method(&Wgmma::new(product.element, tile.n).method("wgmma"));
+    let widths: BTreeSet<i64> = (1..=if tile.narrows { 3 } else { 1 }).map(|cuts| tile.piece(cuts)).collect();
+    widths.into_iter().for_each(|width| io.method(&Wgmma::new(product.element, width).method("wgmma")));
     let (shape, spare) = ((tile.n, tile.split, tile.shifts), tile.spare_registers(loading));
     match tile.overlaps() {
         true => epilogue.emit_overlapped(&mut io, shape, tile.runs(), spare, tile.held),
         false => epilogue.emit(&mut io, shape, tile.n / GROUP, spare),
     }
 
-    let clusters = tile.count(positions.max_value(), weights.columns).clamp(1, tile.clusters(step.target));
+    let pieces = tile.count(positions.max_value(), weights.columns) * tile.cuts(0, 0);
+    let clusters = pieces.clamp(1, tile.clusters(step.target));
     Launch {
         shared_bytes: shared_bytes as u32,
         max_blocks: (clusters * tile.cluster()) as u32,

@@ -1,16 +1,19 @@
 //! Norms and softmax, with a team of threads for each row.
 
-use unstall_ir::{DType, NormKind, Op, Operand};
+use unstall_ir::{DType, Dim, Expr, Kind as Part, NormKind, Op, Operand};
+use unstall_rewrite::Place;
 
 use super::power_of_two;
 use super::reduce::runs_across;
 use crate::emit::access::{Access, most_copies};
 use crate::emit::{Emitter, Points, constants, index_of};
 use crate::launch::Launch;
-use crate::{Entry, Error, Family, Kind, Step, sole};
+use crate::{Entry, Error, Family, Kind, Step};
 
 /// The most elements that a thread keeps in registers.
 const MOST_HELD: i64 = 32;
+/// From this many elements for each multiprocessor, rows take several turns.
+const STREAMED_ELEMENTS: i64 = 24 << 10;
 
 constants! {
     struct Constants {
@@ -18,29 +21,53 @@ constants! {
         epsilon: Option<f32>, centred: Option<bool>, logarithm: Option<bool>,
         index: DType, position: DType,
         team: i64, stride: i64, width: i64, held: i64, longer: bool, whole_packs: bool, early: bool,
+        streamed: bool, backwards: bool, same_weights: bool,
     }
 }
 
 pub const FAMILY: Entry = Entry::of::<Norm>();
 
-#[derive(Debug)]
-pub struct Norm;
+/// See `norm.cu`.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    streamed: bool,
+    backwards: bool,
+    keeps: bool,
+}
 
 impl Family for Norm {
     const NAME: &'static str = "norm";
     const KIND: Kind = Kind::General;
 
     fn candidates(step: Step) -> Vec<Self> {
-        sole(Self, matches!(step.node().op, Op::Norm { .. }))
+        let Op::Norm { input, .. } = &step.node().op else { return vec![] };
+        let plain = Self { streamed: false, backwards: false, keeps: false };
+        let elements = step.typical(&Dim::product(&input.shape));
+        match elements >= STREAMED_ELEMENTS * i64::from(step.target.multiprocessors) {
+            true => vec![
+                Self { streamed: true, backwards: true, keeps: true },
+                Self { streamed: true, backwards: true, keeps: false },
+                Self { streamed: true, backwards: false, keeps: true },
+                Self { backwards: true, ..plain },
+                plain,
+            ],
+            false => vec![plain],
+        }
     }
 
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
         let Op::Norm { kind, axes, input } = &step.node().op else { unreachable!("it was a candidate") };
-        Ok(vec![launch(step, *kind, *axes, input)])
+        Ok(vec![launch(step, *self, *kind, *axes, input)])
     }
 }
 
-fn launch(step: Step, kind: NormKind, axes: usize, input: &Operand) -> Launch {
+fn launch(
+    step: Step,
+    Norm { streamed, backwards, keeps }: Norm,
+    kind: NormKind,
+    axes: usize,
+    input: &Operand,
+) -> Launch {
     let (node, rank) = (step.node(), input.shape.len());
     let points = Points::merged(&node.shape, [0..rank - axes, rank - axes..rank]);
     let (rows, length) = (&points.shape[0], &points.shape[1]);
@@ -56,13 +83,20 @@ fn launch(step: Step, kind: NormKind, axes: usize, input: &Operand) -> Launch {
     let (team, threads, stride) = match needed {
         1 if across => (1, 128, 1),
         _ if across => (needed.min(32), (32 * needed).min(256), (256 / needed.min(32)).min(32)),
+        ..=32 if streamed => (needed.max(4).min(power_of_two(usual)), 128, 1),
         ..=32 => (power_of_two(usual).min(32), 128, 1),
         _ => {
-            let team = power_of_two(usual / 2).clamp(64, 512);
+            let team = if streamed { needed } else { power_of_two(usual / 2) }.clamp(64, 512);
             (team, team, 1)
         }
     };
     let held = ((most - 1) / team + 1).min(most_held);
+
+    let is_by_row = |part: &Expr| {
+        matches!(part.kind(), Part::Load { value, .. } if step.plan.places[value.index()] == Place::Weight)
+            && part.axis_mask() & ((1 << (rank - axes)) - 1) != 0
+    };
+    let same_weights = !node.stores.iter().any(|store| store.expr.any(is_by_row));
 
     let mut io = Emitter::new(step);
     let (epsilon, centred, logarithm) = match kind {
@@ -83,7 +117,11 @@ fn launch(step: Step, kind: NormKind, axes: usize, input: &Operand) -> Launch {
         longer: most > held * team,
         whole_packs: length.is_multiple_of(width),
         // Weights that wait in registers cost more in occupancy than they save, once the rows fill the card.
-        early: threads <= 256 && step.typical(rows) * team <= 512 * i64::from(step.target.multiprocessors),
+        early: threads <= 256
+            && (keeps && same_weights || step.typical(rows) * team <= 512 * i64::from(step.target.multiprocessors)),
+        streamed,
+        backwards,
+        same_weights,
     });
     io.size("rows", rows);
     io.size("length", length);

@@ -2,6 +2,10 @@
 //
 // TEAM threads, STRIDE apart, share a row. Each keeps HELD packs of WIDTH elements in registers; with LONGER, the rest
 // of the row is evaluated again in each pass.
+//
+// Where the rows pass the card in several turns, they are STREAMED: the next one is loaded while one is worked on. They
+// are then taken last to first, since the last are those that their writer left in the L2 cache, and the first are
+// those that their reader wants next.
 #include "team.cuh"
 
 typedef Io::input_type T;
@@ -45,17 +49,27 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(PARAMETERS) {
             if (row < io.rows && first + h * STEP < io.length) weights[h] = io.store_weights(row, first + h * STEP);
         }
     };
-    if (EARLY) fetch_weights(blockIdx.x * TEAMS + team);
+    const auto row_at = [&](Index turn) { return BACKWARDS && turn < io.rows ? Index(io.rows - 1 - turn) : turn; };
+    Io::input_Loads loads[HELD];
+    const auto fetch_input = [&](Index row) {
+        EACH(h, HELD) if (row < io.rows && first + h * STEP < io.length) loads[h] = io.input_loads(row, first + h * STEP);
+    };
+    if (EARLY) fetch_weights(row_at(blockIdx.x * TEAMS + team));
     if (!io.wait()) return;
+    if (STREAMED) fetch_input(row_at(blockIdx.x * TEAMS + team));
 
     ROLLED for (Index base = blockIdx.x * TEAMS; base < io.rows; base += gridDim.x * TEAMS) {
-        const Index row = base + team;
+        const Index row = row_at(base + team), next = row_at(base + team + gridDim.x * TEAMS);
         Row own = {io, row, first, row < io.rows ? Position(io.length) : 0};
-        Io::input_Loads loads[HELD];
-        EACH(h, HELD) if (own.holds(h)) loads[h] = io.input_loads(row, first + h * STEP);
+        if (!STREAMED) fetch_input(row);
         EACH(h, HELD) {
             const Position at = first + h * STEP;
             if (own.holds(h)) own.held[h] = io.input_with(row, at, 0, io.input_weights(row, at), loads[h]);
+        }
+        Io::store_Loads others[HELD];
+        if (STREAMED) {
+            EACH(h, HELD) if (own.holds(h)) others[h] = io.store_loads(row, first + h * STEP);
+            fetch_input(next);
         }
 
 #ifdef EPSILON
@@ -81,13 +95,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(PARAMETERS) {
             const Position at = first + h * STEP;
             if (!own.holds(h)) break;
             io.store_with(row, at, results(own.held[h]), EARLY ? weights[h] : io.store_weights(row, at),
-                          io.store_loads(row, at));
+                          STREAMED ? others[h] : io.store_loads(row, at));
         }
 #if LONGER
         ROLLED for (Position at = first + HELD * STEP; at < own.end; at += STEP) {
             io.store(row, at, results(io.input(row, at)));
         }
 #endif
-        if (EARLY) fetch_weights(row + gridDim.x * TEAMS);
+        if (EARLY && !SAME_WEIGHTS) fetch_weights(next);
     }
 }
