@@ -114,6 +114,7 @@ pub fn plan(mut graph: Graph, options: &Options) -> Result<Plan, Error> {
         ("merge", &merge::merge_maps),
         ("pairs", &|graph| {
             if options.many_threads {
+                pairs::gather_products(graph);
                 pairs::pair_columns(graph)
             }
         }),

@@ -1,6 +1,7 @@
 //! The families of kernels: a folder for each, with its Rust beside its CUDA. See `Family`.
 
 pub mod attention;
+pub mod bundle;
 pub mod chain;
 pub mod compact;
 pub mod control;

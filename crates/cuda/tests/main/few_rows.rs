@@ -14,6 +14,7 @@ use crate::harness::{Rig, Setup, compile_everywhere, gpu};
 pub type Matrix<'a> = &'a dyn Fn(&mut Graph, usize, usize) -> Operand;
 
 pub const RMS: NormKind = NormKind::Rms { epsilon: 1e-5 };
+const STANDARD: NormKind = NormKind::Standard { epsilon: 1e-5 };
 pub const SHAPES: [&str; 4] = ["8w96k0m", "8w96k20m", "8w64k0m", "4w64k0m"];
 
 pub fn project(g: &mut Graph, x: ValueId, columns: usize, matrix: Matrix) -> ValueId {
@@ -54,20 +55,30 @@ pub fn block(dtype: DType, [usual, width]: [i64; 2], kind: NormKind, matrix: Mat
 
 /// Q and K of heads of 32 with a rotary embedding, by heads; and V.
 pub fn rotary(dtype: DType, usual: i64, matrix: Matrix) -> Graph {
+    rotary_of(dtype, usual, |g, x, _, columns| (project(g, x, columns, matrix), 0))
+}
+
+/// `part` is given the input and some of the columns of Q, K and V in all. It says in which matrix those are, and where.
+fn rotary_of(
+    dtype: DType,
+    usual: i64,
+    mut part: impl FnMut(&mut Graph, ValueId, i64, usize) -> (ValueId, i64),
+) -> Graph {
     let mut g = Graph::default();
     let rows = g.dimension("rows", 0, usual, 70);
     let x = g.input("x", dtype, shape![rows, 1096]);
     let [cosines, sines] = ["cosines", "sines"].map(|name| g.input(name, dtype, shape![rows, 32]));
     let x = normalise(&mut g, x, RMS);
-    let [q, k, v] = [96, 32, 32].map(|columns| project(&mut g, x, columns, matrix));
-    for (y, heads) in [(q, 3), (k, 1)] {
+    let [q, k, (v, start)] = [(0, 96), (96, 32), (128, 32)].map(|(start, columns)| part(&mut g, x, start, columns));
+    for ((y, start), heads) in [(q, 3), (k, 1)] {
         let y = g.map(dtype, shape![heads, rows, 32], |g, at| {
-            let own = |shift: i64| g.at(y, &[at[1].clone(), &at[0] * 32 + &at[2] + shift]);
+            let own = |shift: i64| g.at(y, &[at[1].clone(), &at[0] * 32 + &at[2] + shift + start]);
             let turned = Expr::flag(at[2].below(16)).select(&own(16).unary(Unary::Neg), &own(-16));
             own(0) * g.at(cosines, &at[1..]) + turned * g.at(sines, &at[1..])
         });
         emit(&mut g, y);
     }
+    let v = g.map(dtype, shape![rows, 32], |g, at| g.at(v, &[at[0].clone(), &at[1] + start]));
     emit(&mut g, v);
     g
 }
@@ -127,7 +138,7 @@ fn check_block(setup: Setup, dtype: DType, usual: i64, kind: NormKind, by_column
 #[test]
 fn narrow_weights_with_either_norm() {
     check_block(Setup::fp16(), DType::F16, 1, RMS, false);
-    check_block(Setup::bf16(), DType::F32, 7, NormKind::Standard { epsilon: 1e-5 }, true);
+    check_block(Setup::bf16(), DType::F32, 7, STANDARD, true);
 }
 
 #[test]
@@ -137,7 +148,7 @@ fn sixteen_rows() {
 
 #[test]
 fn exact_weights_in_either_order() {
-    check_block(Setup::fp32(), DType::F32, 1, NormKind::Standard { epsilon: 1e-5 }, false);
+    check_block(Setup::fp32(), DType::F32, 1, STANDARD, false);
     check_block(Setup::fp32(), DType::F32, 9, RMS, true);
 }
 
@@ -148,6 +159,33 @@ fn rotary_embeddings_are_epilogues() {
     {
         let graph = rotary(dtype, usual, &floats(dtype, false));
         check(&setup, &graph, &calls(&graph, ["rows"], &[[usual + 1]]), |_, names| names.len() == kernels);
+    }
+}
+
+#[test]
+fn the_steps_behind_a_joined_product_are_one_kernel() {
+    let mut joined = None;
+    let graph = rotary_of(DType::F16, 1, |g, x, start, _| {
+        (*joined.get_or_insert_with(|| project(g, x, 160, &floats(DType::F16, false))), start)
+    });
+    check(&Setup::fp16(), &graph, &calls(&graph, ["rows"], &[[1], [0], [19]]), |_, names| names.len() == 2);
+}
+
+#[test]
+fn norms_of_heads_and_their_rotary_embeddings_are_one_kernel() {
+    for (setup, dtype, kind) in [(Setup::fp16(), DType::F16, RMS), (Setup::fp32(), DType::F32, STANDARD)] {
+        let graph = rotary_of(dtype, 2, |g, x, start, columns| {
+            let y = project(g, x, columns, &floats(dtype, false));
+            let (rows, heads) = (g[y].shape[0].clone(), columns as i64 / 32);
+            let input = Operand::new(shape![rows, heads, 32], |at| g.at(y, &[at[0].clone(), &at[1] * 32 + &at[2]]));
+            let z = g.compute(dtype, input.shape.clone(), Op::Norm { kind, axes: 1, input });
+            let z = biased(g, z, |_, _, z| z);
+            let z = g.map(dtype, g[y].shape.clone(), |g, at| {
+                g.at(z, &[at[0].clone(), at[1].floor_div(32), at[1].modulo(32)])
+            });
+            (if start < 128 { z } else { y }, 0)
+        });
+        check(&setup, &graph, &calls(&graph, ["rows"], &[[2], [0], [19]]), |_, names| names.len() == 2);
     }
 }
 

@@ -84,21 +84,30 @@ fn tiles(product: &Product) -> i64 {
     (product.weights.columns - 1) / RECORD_COLUMNS + 1
 }
 
-/// The rows of a pass. A class is chosen by the work of all products, so one that usually has fewer rows than others
-/// with weights, as a last layer may, can get as many. Rows that do not exist cost as much as the rest, or more.
-fn rows_of_a_pass(step: Step, product: &Product) -> i64 {
+/// The most rows that any product with weights has in the class.
+fn most_rows(step: Step) -> Option<i64> {
     let graph = &step.plan.graph;
     let has_weights = |node: &&Node| match &node.op {
         Op::MatMul { b, .. } => b.expr.reads().into_iter().all(|value| graph[value].constant.is_some()),
         _ => false,
     };
     let products = graph.nodes.iter().filter(has_weights);
-    let rows = products.filter_map(|node| node.shape.iter().rev().nth(1)).map(|rows| step.typical(rows));
-    let most = if product.rows.on_device() { MOST_ROWS } else { rows.fold(step.typical(&product.rows), i64::max) };
-    power_of_two(most.min(product.rows.max_value()).min(MOST_ROWS))
+    products.filter_map(|node| node.shape.iter().rev().nth(1)).map(|rows| step.typical(rows)).max()
+}
+
+/// The rows of a pass. A class is chosen by the work of all products, so one that usually has fewer rows than others
+/// with weights, as a last layer may, can get as many.
+fn rows_of_a_pass(step: Step, product: &Product) -> i64 {
+    let own = if product.rows.on_device() { MOST_ROWS } else { step.typical(&product.rows) };
+    power_of_two(most_rows(step).unwrap_or(1).max(own).min(product.rows.max_value()).min(MOST_ROWS))
 }
 
 impl Stream {
+    /// Whether the class has products with weights, and all have few enough rows.
+    pub fn is_for_all(step: Step) -> bool {
+        most_rows(step).is_some_and(|rows| rows <= MOST_ROWS)
+    }
+
     /// Those that can run a product. If it is `normed`, the block keeps all of its rows.
     pub fn all(step: Step, product: &Product, normed: bool) -> Vec<Self> {
         let usual = |rows: &Dim| if rows.on_device() { step.expected(rows) } else { step.typical(rows) };
