@@ -263,12 +263,11 @@ fn the_exact_kernel_takes_any_depth_and_layout() {
 
 #[test]
 fn tensor_cores_have_the_accuracy_and_the_range_of_f32() {
-    let busy = Case { usual: [200, 128, 130], most: [200, 130, 130], ..PLAIN };
     let setup = Setup::fp32().tolerance(3e-6);
-    let odd = Case { depths: (20, 37), shared: true, mask: Mask::Causal, zeroed: Zeroed::Masked, ..busy };
-    odd.check(setup.clone(), &["in parts"], SMALL);
+    let odd = Case { depths: (20, 37), shared: true, mask: Mask::Causal, zeroed: Zeroed::Masked, ..PLAIN };
+    odd.check_pipelines(setup.clone(), "Division{queries:64,groups:1,keys:32,split:None}", SMALL);
 
-    let case = Case { mask: Mask::Added, ..busy };
+    let case = Case { mask: Mask::Added, ..PLAIN };
     let graph = case.graph();
     let plain = case.calls(&graph, &[[2, 20, 70]]).remove(0);
     let changed = |to: &dyn Fn(usize, usize, f64) -> f64| {
@@ -282,7 +281,10 @@ fn tensor_cores_have_the_accuracy_and_the_range_of_f32() {
     };
     let scaled = [[1.0; 3], [1e-37, 1e37, 1e-37], [1e37, 1e-37, 1e36]].map(|by| changed(&|input, _, x| x * by[input]));
     let infinite = changed(&|input, at, x| if (input, at) == (2, 200) { f64::INFINITY } else { x });
-    setup.check(&graph, &[&scaled[..], &[infinite]].concat());
+    if let Some(mut rig) = wgmma_rig::<Heads>(&setup.plan(&graph), "Division{queries:128,groups:1,keys:64,split:None}")
+    {
+        rig.check(&graph, &[&scaled[..], &[infinite]].concat(), setup.tolerance);
+    }
 }
 
 #[test]

@@ -134,7 +134,9 @@ impl<'a> Problem<'a> {
         };
         let fits = |shape: &Shape| {
             let (stages, _, bytes) = self.stages(*shape);
-            self.product.is_none_or(|product| product.weights.suit(shape.n))
+            // Batches may be copied element by element, which more warps hide, and which makes for long code.
+            let plain = shape.split == 1 && shape.warp_m == 32 && shape.warp_n <= 64 && shape.resident <= 2;
+            self.product.map_or(plain, |product| product.weights.suit(shape.n))
                 && self.spare_registers(*shape) >= 0
                 && stages >= 2
                 && bytes <= shared_room(self.step.target, shape.resident)
