@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use unstall_ir::{Atom, Dim, Expr, Graph, Kind, Node, Op, Store, SymbolId, ValueId};
+use unstall_ir::{Atom, Dim, Expr, Graph, Guard, Kind, Node, Op, Store, SymbolId, ValueId};
 
 /// Positions of nodes, as they were when the analysis was made.
 pub struct Uses {
@@ -91,6 +91,20 @@ pub fn symbols_on_device(dims: impl IntoIterator<Item = Dim>) -> Vec<SymbolId> {
 /// Symbol values for estimates: the usual ones, but never so small that an axis vanishes.
 pub fn typical_symbols(graph: &Graph) -> Vec<i64> {
     graph.symbols.iter().map(|(symbol, _)| symbol.range.opt.max(symbol.range.max.min(2))).collect()
+}
+
+/// Whether two sizes are equal in every call that the guards let through.
+pub fn are_equal(graph: &Graph, a: &Dim, b: &Dim) -> bool {
+    let mut equal = vec![a];
+    for next in 0.. {
+        let Some(&known) = equal.get(next) else { break };
+        for Guard { holds, message } in &graph.guards {
+            let [x, y] = &message.sizes[..] else { continue };
+            let other = [(x, y), (y, x)].into_iter().find(|(own, other)| *own == known && !equal.contains(other));
+            equal.extend(other.filter(|_| *holds == x.equals(y)).map(|(_, other)| other));
+        }
+    }
+    equal.contains(&b)
 }
 
 /// The value and index of an element whose index depends on no data.

@@ -65,6 +65,8 @@ struct Axis {
     scale: Expr,
     /// The scale as a ratio of sizes, if it is one.
     ratio: Option<[Dim; 2]>,
+    /// The scale, if it is a whole number and the output is that many times the input.
+    factor: Option<i64>,
     /// The region of `Coordinates::Crop`, as fractions of the input.
     region: (Expr, Expr),
 }
@@ -156,14 +158,13 @@ impl Method {
 
     fn nearest(&self, axis: &Axis, at: &Dim, rounding: Rounding) -> Expr {
         // Enlarging by a whole factor mostly just repeats each element.
-        let factor = axis.scale.as_const().map(|scale| scale.float()).filter(|scale| scale.fract() == 0.0);
         let repeats = match rounding {
             Rounding::Floor | Rounding::ByScale => self.coordinates == Coordinates::Asymmetric,
             Rounding::HalfDown | Rounding::HalfUp => self.coordinates == Coordinates::HalfPixel,
             Rounding::Ceil => false,
         };
-        if let Some(factor) = factor.filter(|&factor| repeats && axis.to == &axis.from * factor as i64) {
-            return Expr::size(at.floor_div(factor as i64));
+        if let Some(factor) = axis.factor.filter(|_| repeats) {
+            return Expr::size(at.floor_div(factor));
         }
         if let Some([top, bottom]) = self.exact_source(axis, at) {
             let bottom = bottom.maximum(1);
@@ -326,7 +327,9 @@ fn resampled_axes(cx: &mut Context, node: &Node, is_old: bool, method: &Method) 
         if !(scale.is(1.0) && to == from && region.0.is(0.0) && region.1.is(1.0)) {
             let holds = to.equals(0).maximum(Dim::from(0).below(&from));
             cx.require(holds, "an empty axis cannot be resized to {}", vec![to.clone()])?;
-            axes.push(Axis { axis: listed[place], from, to, scale, ratio, region });
+            let whole = scale.as_const().map(|scale| scale.float()).filter(|scale| scale.fract() == 0.0);
+            let factor = whole.map(|whole| whole as i64).filter(|&factor| cx.tidy(&(&from * factor)) == cx.tidy(&to));
+            axes.push(Axis { axis: listed[place], from, to, scale, ratio, factor, region });
         }
     }
     Ok(axes)

@@ -4,15 +4,16 @@
 use unstall_ir::{Conv, Dim, Graph, Op, Operand};
 
 use super::{Weights, derived};
-use crate::analysis::as_view;
+use crate::analysis::{are_equal, as_view};
 
 /// The kernels skip the zeros between strides if the channels are a multiple of this.
 const RUN: i64 = 8;
+const MOST_FACTOR: i64 = 4;
 
 pub fn fold_into_convolutions(graph: &mut Graph) {
     for position in 0..graph.nodes.len() {
         let Op::Conv(conv) = &graph.nodes[position].op else { continue };
-        let Some((image, factors)) = repeated(conv) else { continue };
+        let Some((image, factors)) = repeated(graph, conv) else { continue };
         let Some(weights) = Weights::of(graph, &conv.filter) else { continue };
         let taps: Vec<i64> = weights.axes[1..=factors.len()].iter().map(|axis| axis.0).collect();
         if weights.axes[0].0 % RUN != 0 || taps.iter().zip(&factors).any(|(taps, factor)| (taps - 1) % factor != 0) {
@@ -34,19 +35,20 @@ pub fn fold_into_convolutions(graph: &mut Graph) {
 }
 
 /// The small image, and how often each of its pixels is repeated along each axis.
-fn repeated(conv: &Conv) -> Option<(Operand, Vec<i64>)> {
+fn repeated(graph: &Graph, conv: &Conv) -> Option<(Operand, Vec<i64>)> {
     let is_plain = conv.strides.iter().chain(&conv.dilations).chain([&conv.groups]).all(|&number| number == 1);
-    let (_, index) = as_view(&conv.image.expr).filter(|_| is_plain && !conv.transposed && conv.padding.is_none())?;
+    let (source, index) =
+        as_view(&conv.image.expr).filter(|_| is_plain && !conv.transposed && conv.padding.is_none())?;
     let (mut shape, axes) = (conv.image.shape.clone(), Dim::axes(&conv.image.shape));
     let mut factors = Vec::new();
     for axis in 1..shape.len() - 1 {
-        let is_factor = |factor: &i64| {
-            let pixel = axes[axis].floor_div(*factor);
-            index.iter().all(|at| at.axis_mask() >> axis & 1 == 0 || *at == pixel) && index.contains(&pixel)
-        };
-        let factor = (2..=4).find(|factor| shape[axis].is_multiple_of(*factor) && is_factor(factor)).unwrap_or(1);
-        shape[axis] = shape[axis].floor_div(factor);
-        factors.push(factor);
+        let mut along = index.iter().zip(&graph[source].shape).filter(|(at, _)| at.axis_mask() >> axis & 1 == 1);
+        let (Some((at, extent)), None) = (along.next(), along.next()) else { return None };
+        let factor = (2..=MOST_FACTOR).find(|&factor| *at == axes[axis].floor_div(factor));
+        if let Some(factor) = factor {
+            are_equal(graph, &shape[axis], &(extent * factor)).then(|| shape[axis] = extent.clone())?;
+        }
+        factors.push(factor.unwrap_or(1));
     }
     let mut first = Dim::axes(&shape);
     first[1..].iter_mut().zip(&factors).for_each(|(at, &factor)| *at = &*at * factor);

@@ -182,6 +182,26 @@ fn nearest_upsampling_moves_into_a_convolution() {
 }
 
 #[test]
+fn upsampling_moves_only_if_nothing_is_cut_off() {
+    for is_guarded in [true, false] {
+        let g = &mut Graph::default();
+        let x = image(g, 8);
+        let (shape, half) = (g[x].shape.clone(), g[x].shape[2].ceil_div(2));
+        if is_guarded {
+            g.require(shape[2].equals(&half * 2), "{} is not {}", vec![shape[2].clone(), &half * 2]);
+        }
+        let small = g.map(DType::F32, [&shape[..2], &[half], &shape[3..]].concat(), |g, at| g.at(x, at));
+        let small = conv(g, small, 8, 3, 1);
+        let large =
+            g.map(DType::F32, shape, |g, at| g.at(small, &[&at[..2], &[at[2].floor_div(2)], &at[3..]].concat()));
+        let y = conv(g, large, 8, 3, 1);
+        g.output("y", y);
+        let sizes = [("n", 2), ("h", 5 + i64::from(is_guarded)), ("w", 3)];
+        check(g, &[&sizes], "conv map conv", if is_guarded { "map conv conv" } else { "map conv map conv" });
+    }
+}
+
+#[test]
 fn an_excitation_scales_the_weights_of_a_large_image() {
     let g = &mut Graph::default();
     let [n, h, w] = [("n", 2), ("h", 9), ("w", 9)].map(|(name, usual)| g.dimension(name, 1, usual, 9));
