@@ -68,6 +68,14 @@ template <class T, int W> struct Raw {
         else return T(word >> i * SIZE % 4 * 8);
     }
 
+    // An 8-bit integer as a float, by way of the mantissa of 2^23: the conversion of a byte takes the slow unit.
+    DEVICE f32 widened(int i) const {
+        static_assert(SIZE == 1);
+        constexpr u32 RAISED = same<T, i8> ? 0x80 : 0;
+        const u32 bits = __byte_perm(words[i / 4] ^ RAISED * 0x01010101, 0x4b000000, 0x7440 + i % 4);
+        return __uint_as_float(bits) - (8388608.f + RAISED);
+    }
+
     // Has the words computed here, and not under the condition of a later use.
     DEVICE void keep() {
         EACH(i, WORDS) asm volatile("" : "+r"(words[i]));

@@ -290,7 +290,11 @@ impl<'e, 'a> Body<'e, 'a> {
             }
             Kind::Cast(x) => {
                 let text = self.value(x, mask);
-                (format!("op_cast<{dtype}>({})", text.code), text.varies)
+                let loads_bytes = matches!((x.kind(), x.dtype()), (Kind::Load { .. }, DType::U8 | DType::I8));
+                match text.code.strip_suffix("[l]").filter(|_| loads_bytes && dtype == DType::F32) {
+                    Some(raw) => (format!("{raw}.widened(l)"), true),
+                    None => (format!("op_cast<{dtype}>({})", text.code), text.varies),
+                }
             }
         };
         self.bind(dtype, code, varies)

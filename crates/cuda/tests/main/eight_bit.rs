@@ -148,6 +148,20 @@ fn every_kind_of_tile() {
 }
 
 #[test]
+fn every_byte_is_widened_exactly() {
+    let (mut g, mut call) = (Graph::default(), vec![]);
+    // A map of many elements moves them in packs.
+    let n = g.dimension("n", 1, 1 << 22, 1 << 22);
+    for (dtype, least) in [(DType::U8, 0), (DType::I8, -128)] {
+        let x = g.input(&dtype.to_string(), dtype, shape![n]);
+        let y = g.map(DType::F32, shape![n], |g, at| g.at(x, at).cast(DType::F32));
+        emit(&mut g, y);
+        call.push(Tensor::from_fn(dtype, vec![256], |at| Scalar::Int(least + at as i64)));
+    }
+    Setup::fp32().tolerance(0.0).check(&g, &[call]);
+}
+
+#[test]
 fn quantising_rounds_ties_to_even_and_saturates() {
     let odd = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 5e6, -5e6, 3e9, 0.500_000_06, 0.499_999_97, 1e-3, 3e-3];
     let numbers: Vec<f64> = (-2000..2000).map(|quarters| f64::from(quarters) / 4.0).chain(odd).collect();
