@@ -14,7 +14,8 @@ from contextlib import contextmanager, suppress
 from harness import ROOT
 
 # For the kernels that paused processes have queued.
-SETTLE_SECONDS = 0.2
+SETTLE_SECONDS = 0.05
+RETRIES, RETRY_SECONDS = 50, 0.2
 TICK_SECONDS = 0.5
 
 Process = subprocess.Popen[str]
@@ -54,7 +55,8 @@ def send(process: Process, number: int) -> None:
 
 
 class Processes:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, is_quiet: Callable[[], bool]) -> None:
+        self._is_quiet = is_quiet
         self.deadline = time.monotonic() + seconds
         self.seconds_alone = 0.0
         # Each running command, with the seconds that it has left. They do not pass while it is paused.
@@ -86,7 +88,15 @@ class Processes:
         with self._turn:
             began, outer, self._owner = time.monotonic(), self._owner, threading.get_ident()
             try:
-                self._pause([p for p in self._left.copy() if p.returncode is None and p is not keeping])
+                others = [p for p in self._left.copy() if p.returncode is None and p is not keeping]
+                self._pause(others)
+                # A process that was stopped in the middle of a copy keeps taking its time slices of the GPU.
+                for _ in range(RETRIES):
+                    if not others or self._is_quiet():
+                        break
+                    self._resume(others)
+                    time.sleep(RETRY_SECONDS)
+                    self._pause(others)
                 if keeping:
                     self._resume([keeping])
                 yield

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from harness import CORES
+from harness.card import card
 from harness.pack import unpack
 from harness.processes import Failure, Processes, Slots
 
@@ -44,7 +45,7 @@ class Session:
         self.work, self.out, self.device, self.sets = work.resolve(), (out or work).resolve(), device, sets
         self.packed = self.work / "pack"
         self.start, self.stamp = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
-        self.processes = Processes(seconds)
+        self.processes = Processes(seconds, lambda: device == "cpu" or card().is_quiet())
         self.rows: list[Row] = []
         self._slots = Slots(SLOTS)
         self._exporter = ThreadPoolExecutor(CORES)
