@@ -86,6 +86,7 @@ STAGES = {
     "generation": apart(state.generation, "llama1b-field", general=False),
     "loop": apart(state.loop, "decoder", general=False),
     "load": apart(timing.load, "bert unet"),
+    "tune": apart(timing.tune, "minilm"),
     "resize": apart(timing.resize, "unet sd15-field", general=False),
     "wide": apart(timing.wide, "resnet50 unet", general=False),
     "growth": apart(timing.growth, "resnet50 rapidocr", general=False),

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from typing import Any
 
-from harness.checks.accuracy import verdicts
+from harness.checks.accuracy import criteria, verdicts
 from harness.processes import Failure
 from harness.session import Session, last_line
 
@@ -20,6 +20,8 @@ FIRST_CALL = {"resnet50": (1.05, 1.5), "unet": (1.05, 1.5), "detector": (1.5, 1.
 LOAD = {"bert": (30, 3), "unet": (60, 5)}
 # The name of the timestep, and the most that the first call after a change of size may cost, over the second.
 RESIZE = {"unet": ("timestep", 1.05), "sd15": ("time", 1.02)}
+# Between two timings of the same kernels.
+NOISE = 1.02
 ARENA_BYTES = {"unet": 4e9, "maskrcnn": 4e9}
 
 
@@ -73,11 +75,12 @@ def first_call(session: Session, name: str) -> None:
     """First calls at 64 random shapes, in the middle one of three fresh processes. The last is drawn in NAME.svg."""
     flags = ["--shapes", "random", "--plot", session.out / f"{workload(name)}.svg"]
     reports = [bench(session, name, *flags, "--seed", seed) for seed in range(3)]
-    p50, worst = (statistics.median(r["first_call_ratio"][key] for r in reports) for key in ("p50", "max"))
+    keys = ("p50", "max", "later_max")
+    p50, worst, later = (statistics.median(r["first_call_ratio"][key] for r in reports) for key in keys)
     growth = max(abs(r["device_memory_change"] or 0) for r in reports)
     limits = FIRST_CALL.get(workload(name), (1.1, 1.5))
     each = " ".join(f"{r['first_call_ratio']['max']:.2f}" for r in reports)
-    text = f"median {p50:.3f}, worst {worst:.2f} ({each}), device memory changed by {growth} bytes"
+    text = f"median {p50:.3f}, worst {worst:.2f} ({each}), worst later {later:.2f}, memory changed by {growth} bytes"
     session.report("first-call", name, p50 <= limits[0] and worst <= limits[1] and growth == 0, text)
 
 
@@ -101,6 +104,24 @@ def load(session: Session, name: str) -> None:
     limits = LOAD.get(workload(name))
     passed = cold <= limits[0] and warm <= limits[1] if limits else None
     session.report("load", name, passed, f"cold {cold:.1f} s, warm {warm:.2f} s")
+
+
+def tune(session: Session, name: str) -> None:
+    """What `--tune` gains and what it costs, and whether a second load repeats its choices and its bits."""
+    folder, flags = session.model(name), ["--precision", "fp16", "--shapes", "opt", "--duration", 0.2]
+    with tempfile.TemporaryDirectory(dir=session.work) as cache:
+        with session.processes.alone():
+            plain, tuned, again = (
+                session.bench(name, *flags, *more, "--layers", UNSTALL_CACHE=cache) for more in ([], *[["--tune"]] * 2)
+            )
+        verify = session.command("verify", folder, *criteria(session, name, "fp16"), "--tune", "--both-executors")
+        session.output(verify, UNSTALL_CACHE=cache)
+    first, second = ([layer["kernel"] for layer in report["layers"]] for report in (tuned, again))
+    # The second load finds the first one's kernels in the cache.
+    cold, more, warm = (report["ready_ms"] / 1000 for report in (plain, tuned, again))
+    text = f"{tuned['p50_us']:.1f} us against {plain['p50_us']:.1f}; a cold load takes {cold:.1f} s"
+    text += f", tuning {more:.1f} s more, and a later load {warm:.1f} s"
+    session.report("tune", name, first == second and tuned["p50_us"] <= NOISE * plain["p50_us"], text)
 
 
 def wide(session: Session, name: str) -> None:

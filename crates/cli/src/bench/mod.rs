@@ -295,7 +295,10 @@ impl Bench {
             times.push(rig.time(context)?);
         }
         let later = |shape: usize| times[shape..].iter().step_by(all.len()).skip(1).map(|time: &Time| time.total);
-        let ratios: Vec<f64> = (0..all.len()).map(|shape| times[shape].total / quantile(later(shape), 0.5)).collect();
+        let medians: Vec<f64> = (0..all.len()).map(|shape| quantile(later(shape), 0.5)).collect();
+        let over_medians = |pass: &[Time]| pass.iter().zip(&medians).map(|(time, us)| time.total / us).collect::<Vec<_>>();
+        let ratios = over_medians(&times[..all.len()]);
+        let later_worsts = times.chunks(all.len()).skip(1).map(|pass| over_medians(pass).into_iter().fold(0.0, f64::max));
         let worst = (0..all.len()).max_by(|&a, &b| ratios[a].total_cmp(&ratios[b])).unwrap_or(0);
         Ok(Row {
             shapes: Shapes::Random.label(),
@@ -309,6 +312,7 @@ impl Bench {
             first_call_ratio: Some(FirstCallRatio {
                 p50: quantile(ratios.iter().copied(), 0.5),
                 max: ratios[worst],
+                later_max: quantile(later_worsts, 0.5),
                 shapes: all.len(),
                 worst: by_name(context.engine(), &all[worst]),
             }),

@@ -46,6 +46,8 @@ impl Latency {
 pub struct FirstCallRatio {
     pub p50: f64,
     pub max: f64,
+    /// What noise alone gives: `max` for a later pass over the shapes, and the middle one of those.
+    pub later_max: f64,
     pub shapes: usize,
     /// The shapes at which `max` was measured.
     pub worst: BTreeMap<String, Vec<usize>>,
@@ -175,9 +177,10 @@ impl fmt::Display for Report {
             "inputs",
         ];
         write!(f, "{}", table(&headings, self.rows.iter().map(Row::cells)))?;
-        if let Some(FirstCallRatio { p50, max, worst, .. }) = &self.first_call_ratio {
+        if let Some(FirstCallRatio { p50, max, later_max, worst, .. }) = &self.first_call_ratio {
             let worst = output::printable(&brief(worst));
             write!(f, "\n\nA first call over a later one at its shape: median {p50:.2}, at most {max:.2} ({worst})")?;
+            write!(f, "\nThe worst of as many later calls: {later_max:.2}")?;
         }
         if !self.layers.is_empty() {
             let total: f64 = self.layers.iter().map(|layer| layer.us).sum();
