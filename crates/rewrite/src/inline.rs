@@ -67,6 +67,8 @@ struct Inliner {
     from_sizes: Vec<Option<usize>>,
     /// By value: whether maps compute it from bytes, constants and sizes alone.
     from_bytes: Vec<bool>,
+    /// By value: whether it, or a map that leads to it, quantises.
+    rounded: Vec<bool>,
 }
 
 pub fn inline(graph: &mut Graph) {
@@ -102,7 +104,7 @@ impl Inliner {
         let uses = Uses::of(graph);
         let mut follows_product = vec![false; graph.values.len()];
         let mut from_sizes = vec![None; graph.values.len()];
-        let mut from_bytes = vec![false; graph.values.len()];
+        let [mut from_bytes, mut rounded] = [(); 2].map(|()| vec![false; graph.values.len()]);
         // By value: the last node other than a map that it is computed from.
         let mut sources = vec![0; graph.values.len()];
         for (position, node) in graph.nodes.iter().enumerate() {
@@ -118,11 +120,13 @@ impl Inliner {
             if node.op == Op::Map {
                 let is_small = |&read: &ValueId| graph[read].dtype.size() == 1 || graph[read].constant.is_some();
                 from_bytes[value.index()] = reads.iter().all(|read| is_small(read) || from_bytes[read.index()]);
+                rounded[value.index()] =
+                    Quantiser::of(&node.stores[0].expr).is_some() || reads.iter().any(|read| rounded[read.index()]);
                 let upstream: Option<usize> = reads.iter().map(|read| from_sizes[read.index()]).sum();
                 from_sizes[value.index()] = upstream.map(|cost| (cost + cost_of(&node.stores[0].expr)).min(1 << 20));
             }
         }
-        Self { uses, typical: typical_symbols(graph), follows_product, from_sizes, from_bytes }
+        Self { uses, typical: typical_symbols(graph), follows_product, from_sizes, from_bytes, rounded }
     }
 
     /// The readers that take in the map at `position`. It is stored unless that is all of them.
@@ -138,7 +142,12 @@ impl Inliner {
         let changes = self.uses.changes(graph, node);
         let accesses: Vec<Vec<Access>> = readers.iter().map(|&reader| accesses(graph, reader, value)).collect();
         let view = as_view(expr);
-        let free = view.is_some() || self.from_sizes[value.index()].is_some_and(|cost| cost <= 12);
+        // Quantising makes every step of a table of positions long, and yet one map costs less than several.
+        let in_table = |&reader: &usize| {
+            graph.nodes[reader].writes().iter().all(|written| self.from_sizes[written.index()].is_some())
+        };
+        let is_part = || self.rounded[value.index()] && readers.iter().all(in_table);
+        let free = view.is_some() || self.from_sizes[value.index()].is_some_and(|cost| cost <= 12 || is_part());
         let possible = |access: &Access| {
             // A reader inside a loop that the map is outside of sees every change that the loop makes.
             let outer_loop = self.uses.loops[access.reader].iter().find(|(start, _)| *start > position);

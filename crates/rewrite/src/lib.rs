@@ -101,14 +101,13 @@ pub fn plan(mut graph: Graph, options: &Options) -> Result<Plan, Error> {
             }
         }),
         ("operands", &|graph| operands::fit_operands(graph, options)),
-        ("fuse", &|graph| {
-            fuse::fuse(graph);
-            quantised::shorten_epilogues(graph);
-        }),
-        ("pools", &|graph| {
+        ("fuse", &fuse::fuse),
+        ("epilogues", &|graph| {
             if options.many_threads {
-                quantised::pool_codes(graph)
+                quantised::pool_codes(graph);
+                quantised::look_up_codes(graph);
             }
+            quantised::shorten_epilogues(graph);
         }),
         ("axes", &axes::tidy),
         ("merge", &merge::merge_maps),

@@ -3,10 +3,15 @@
 
 use std::collections::HashMap;
 
-use unstall_ir::{Attention, Conv, DType, Dim, Expr, Graph, Node, Op, Operand, Store, View};
+use unstall_ir::{Attention, Conv, DType, Dim, Expr, Graph, Kind, Node, Op, Operand, Store, View};
 
-use crate::analysis::{Uses, node_like};
+use crate::analysis::{Uses, node_like, weight};
+use crate::fuse::dense_order;
+use crate::layout::permute;
 use crate::{Options, fold};
+
+/// The most parts of what a copy takes in.
+const MAX_WEIGHT: usize = 100;
 
 /// What a product's kernels need of the matrices that are not constant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -197,9 +202,44 @@ impl Fitter<'_> {
         }
     }
 
+    /// The same in terms of the model's inputs, if only maps lie between. A copy that pads a few channels then writes
+    /// whole pixels in one pass, where the last map would write a part of each and another one the zeros.
+    fn of_inputs(&self, like: &Node, expr: &Expr) -> Option<Expr> {
+        let mut possible = true;
+        let found = expr.replace(|part| match part.kind() {
+            Kind::Load { value, .. } if self.uses.writers.get(value.index()).is_none_or(Vec::is_empty) => part,
+            Kind::Load { .. } => {
+                self.stored(like, &part).and_then(|own| self.of_inputs(like, &own)).unwrap_or_else(|| {
+                    possible = false;
+                    part
+                })
+            }
+            _ => part,
+        });
+        (possible && weight(&found) <= MAX_WEIGHT).then_some(found)
+    }
+
+    /// What a map has stored where this load reads, if no other node needs that.
+    fn stored(&self, like: &Node, load: &Expr) -> Option<Expr> {
+        let Kind::Load { value, offset, indirect: None } = load.kind() else { return None };
+        let ([_], [_]) = (&self.uses.writers[value.index()][..], &self.uses.readers[value.index()][..]) else {
+            return None;
+        };
+        let map = self.graph.nodes.iter().rfind(|node| node.writes().contains(value))?;
+        let is_plain = map.op == Op::Map && map.when == like.when && self.uses.last_change(self.graph, map).is_none();
+        let [store] = &map.stores[..] else { return None };
+        (is_plain && !self.uses.ports[value.index()] && map.reads().into_iter().all(|read| !self.graph.is_state(read)))
+            .then_some(())?;
+        let order = dense_order(&store.offset, &map.shape, &self.graph[*value].elements())?;
+        let mut index = vec![Dim::from(0); map.shape.len()];
+        order.iter().zip(Dim::unflatten(offset, &permute(&map.shape, &order))).for_each(|(&axis, at)| index[axis] = at);
+        Some(store.expr.substitute(&index))
+    }
+
     fn conv(&mut self, like: &Node, conv: &mut Conv) {
         let (channels, alignment) = (&conv.image.shape[conv.image.shape.len() - 1], self.format.alignment);
         if let Some(lanes) = alignment.filter(|&lanes| !channels.is_multiple_of(lanes)) {
+            conv.image.expr = self.of_inputs(like, &conv.image.expr).unwrap_or_else(|| conv.image.expr.clone());
             (conv.image, conv.filter) = (zero_padded(&conv.image, lanes), zero_padded(&conv.filter, lanes));
         }
         self.fit_dense(like, &mut conv.filter, |_, _| true);

@@ -93,3 +93,11 @@ template <class T, bool NEAREST, int W> DEVICE auto saturated_pack(const Pack<f3
     }
     return raw;
 }
+
+// An entry of a table of 256 weights. It starts at a multiple of that, so the byte is the address's lowest.
+template <class T> DEVICE T look_up(const T* table, u8 byte) {
+    u64 at;
+    asm("{ .reg .b32 l, h; mov.b64 {l, h}, %1; prmt.b32 l, l, %2, 0x3214; mov.b64 %0, {l, h}; }"
+        : "=l"(at) : "l"(table), "r"(u32(byte)));
+    return T(__ldg((const u8*)at));
+}

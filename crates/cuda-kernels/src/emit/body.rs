@@ -8,7 +8,7 @@ use unstall_rewrite::Place;
 
 use super::early::{early_loads, needed_by_both, touches_memory};
 use super::operations::{self, Rounding};
-use super::saturation::{Rounded, Saturation};
+use super::saturation::{Rounded, Saturation, looked_up};
 use super::sizes::Scope;
 use super::{Emitter, index_type, stored_type};
 use crate::launch::Site;
@@ -237,6 +237,13 @@ impl<'e, 'a> Body<'e, 'a> {
             return quicker;
         }
         let dtype = expr.dtype();
+        if let Some((table, byte)) = looked_up(expr)
+            && is_weight(self.emitter, table)
+            && self.emitter.step.plan.graph[table].elements().is(256)
+        {
+            let (table, byte) = (self.emitter.pointer_text(table), self.value(byte, mask));
+            return self.bind(dtype, format!("look_up({table}, {})", byte.code), byte.varies);
+        }
         let rounding = match dtype {
             _ if self.emitter.exact || self.deciding.contains(expr) => Rounding::Exact,
             DType::F32 if self.emitter.fast => Rounding::Fast,

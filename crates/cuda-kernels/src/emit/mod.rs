@@ -35,6 +35,7 @@ use crate::Step;
 use crate::launch::{Arg, Launch, Memory, Packed, Site};
 use body::Body;
 use saturation::Saturation;
+pub use saturation::looked_up;
 
 /// A float whose bits end in so many zeros, as 0.125 and 448 do, is taken to be the same in every layer.
 const SHORT_ZEROS: u32 = 14;
@@ -61,7 +62,10 @@ pub fn index_type(dim: &Dim) -> &'static str {
 /// quantised.
 pub fn may_approximate(plan: &Plan, stores: &[Store]) -> bool {
     let allowed = |value: ValueId| plan.narrowed || !matches!(plan.places[value.index()], Place::Output(_));
-    let is_code = |store: &Store| plan.narrowed && Saturation::of(&store.expr).is_some_and(|own| own.converts);
+    let is_code = |store: &Store| {
+        plan.narrowed
+            && (Saturation::of(&store.expr).is_some_and(|own| own.converts) || looked_up(&store.expr).is_some())
+    };
     stores.iter().all(|store| plan.graph[store.value].dtype.is_narrow() && allowed(store.value) || is_code(store))
 }
 

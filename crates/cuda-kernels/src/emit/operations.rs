@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use unstall_ir::{Binary, DType, Expr, Kind, Minifloat, Scalar, Unary};
 
-use super::saturation::Saturation;
+use super::saturation::{Saturation, looked_up};
 use super::sizes::literal;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,7 +22,10 @@ pub(super) fn deciding_parts(exprs: &[&Expr], lenient: bool) -> HashSet<Expr> {
     let mut quantising = HashSet::new();
     for expr in exprs.iter().filter(|_| lenient) {
         expr.visit(&mut |part| {
-            if let Some(saturation) = Saturation::of(part) {
+            if let Some((_, byte)) = looked_up(part) {
+                let is_recast = matches!(byte.kind(), Kind::Cast(code) if code.dtype() == DType::I8);
+                quantising.extend(part.kind().children().into_iter().chain([part]).chain(is_recast.then_some(byte)));
+            } else if let Some(saturation) = Saturation::of(part) {
                 quantising.extend(saturation.rounded().map(|rounded| rounded.whole).into_iter().chain([part]));
             }
         });

@@ -1,6 +1,6 @@
 //! The last steps of quantising to 8 bits, for which the card has quicker instructions than for their parts.
 
-use unstall_ir::{Binary, Code, DType, Expr, Kind, Unary};
+use unstall_ir::{Binary, Code, DType, Expr, Kind, Unary, ValueId};
 
 const E4M3: DType = DType::Code(Code::F8E4M3Fn);
 const RANGES: [(DType, f64, f64); 3] = [(DType::U8, 0.0, 255.0), (DType::I8, -128.0, 127.0), (E4M3, -448.0, 448.0)];
@@ -19,6 +19,14 @@ pub(super) struct Rounded<'x> {
     pub whole: &'x Expr,
     pub ratio: &'x Expr,
     pub zero: Option<&'x Expr>,
+}
+
+/// The table and the byte of a load that picks a byte by another.
+pub fn looked_up(expr: &Expr) -> Option<(ValueId, &Expr)> {
+    let Kind::Load { value, offset, indirect: Some(index) } = expr.kind() else { return None };
+    let Kind::Cast(byte) = index.kind() else { return None };
+    let is_byte = matches!(expr.dtype(), DType::U8 | DType::I8);
+    (is_byte && byte.dtype() == DType::U8 && offset.is(0)).then_some((*value, byte))
 }
 
 impl<'x> Saturation<'x> {

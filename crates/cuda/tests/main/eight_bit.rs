@@ -2,7 +2,7 @@
 
 use unstall_cuda_kernels::families::gemm::Gemm;
 use unstall_ir::{
-    Binary, Code, Combine, Conv, DType, Dim, Expr, Graph, Op, Operand, Reduction, Scalar, Tensor, Unary, ValueId,
+    Binary, Code, Combine, Conv, DType, Dim, Expr, Graph, Kind, Op, Operand, Reduction, Scalar, Tensor, Unary, ValueId,
 };
 
 use crate::few_rows::{check, count};
@@ -194,4 +194,28 @@ fn a_maximum_between_equal_scales_is_taken_of_the_codes() {
     let plan = Setup::fp32().plan(&g);
     assert!(plan.graph.nodes.iter().flat_map(|node| node.exprs()).all(|expr| expr.dtype() == DType::U8));
     Setup::fp32().check_plan(&plan, &g, &calls(&g, [], &[[]]));
+}
+
+#[test]
+fn a_long_function_of_one_code_is_looked_up() {
+    for (dtype, zero) in [(DType::I8, 0.0), (DType::U8, 77.0)] {
+        let mut g = Graph::default();
+        let x = g.input("x", DType::F32, shape![70, 144]);
+        let x = quantise(&mut g, x, dtype);
+        let b = weights(&mut g, dtype, &[144, 44]);
+        let sums = g.compute(DType::I32, shape![70, 44], Op::MatMul { a: g.operand(x), b });
+        let through = |x: Expr, scale: f64| {
+            let scale = x.like(scale);
+            (quantised(x / &scale, dtype, zero).cast(DType::F32) - scale.like(zero)) * scale
+        };
+        let y = g.map(dtype, shape![70, 44], |g, at| {
+            let x = through(g.at(sums, at).cast(DType::F32) * Expr::number(DType::F32, 1.0 / 32768.0), 0.0625);
+            quantised(&x * through(x.unary(Unary::Sigmoid), 0.0079) / x.like(0.043), dtype, zero)
+        });
+        emit(&mut g, y);
+        let plan = setup().plan(&g);
+        let is_sigmoid = |part: &Expr| matches!(part.kind(), Kind::Unary(Unary::Sigmoid, _));
+        assert!(!plan.graph.nodes.iter().flat_map(|node| node.exprs()).any(|expr| expr.any(is_sigmoid)));
+        setup().check_plan(&plan, &g, &calls(&g, [], &[[]]));
+    }
 }

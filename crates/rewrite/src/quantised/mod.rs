@@ -4,6 +4,7 @@ mod activations;
 mod epilogues;
 mod forms;
 mod products;
+mod tables;
 mod trips;
 mod weights;
 
@@ -11,5 +12,6 @@ pub use activations::read_codes;
 pub use epilogues::shorten_epilogues;
 pub use forms::{Dequantiser, Quantiser};
 pub use products::multiply_codes;
+pub use tables::look_up_codes;
 pub use trips::{cancel_round_trips, pool_codes};
 pub use weights::{gather_codes, narrowed};

@@ -7,7 +7,7 @@ use unstall_rewrite::Place;
 
 use super::GROUP;
 use crate::Step;
-use crate::emit::{Emitter, Points, constants, may_approximate};
+use crate::emit::{Emitter, Points, constants, looked_up, may_approximate};
 
 /// Adjacent columns that a thread finishes at once.
 pub const RUN: usize = crate::abi::RUN_COLUMNS;
@@ -80,12 +80,15 @@ impl Epilogue {
 
         let mut bytes: usize = node.stores.iter().map(|store| graph[store.value].dtype.size()).sum();
         let (mut same_weights, mut weight_words, mut words, mut instructions) = (true, 0, 0, 1);
-        let checks =
-            parts.iter().any(|part| matches!(part.kind(), Kind::Index { .. } | Kind::Load { indirect: Some(_), .. }));
+        let checks = parts
+            .iter()
+            .filter(|part| looked_up(part).is_none())
+            .any(|part| matches!(part.kind(), Kind::Index { .. } | Kind::Load { indirect: Some(_), .. }));
         let (mut weight_bytes, mut offsets) = (0, [vec![], vec![]]);
         for part in parts {
             match part.kind() {
                 Kind::Load { value, .. } if Some(*value) == other => {}
+                Kind::Load { .. } if looked_up(part).is_some() => instructions += 3,
                 Kind::Load { value, offset, indirect } => {
                     let (size, axes) = (graph[*value].dtype.size(), part.axis_mask());
                     let run_words = if axes >> last == 0 { 1 } else { (size * RUN / sums).div_ceil(4) };
