@@ -17,6 +17,7 @@ pub mod nms;
 pub mod norm;
 pub mod normed;
 pub mod own;
+pub mod pool;
 pub mod product;
 pub mod recurrence;
 pub mod reduce;

@@ -7,7 +7,7 @@ use unstall_ir::{
 
 use crate::few_rows::{check, count};
 use crate::gemm_graphs::image;
-use crate::graphs::{calls, emit, shape};
+use crate::graphs::{calls, emit, emit_reduction, shape};
 use crate::harness::{Setup, wgmma_rig};
 use crate::packed::codes;
 
@@ -180,20 +180,24 @@ fn quantising_rounds_ties_to_even_and_saturates() {
 
 #[test]
 fn a_maximum_between_equal_scales_is_taken_of_the_codes() {
-    let mut g = Graph::default();
-    let x = g.input("x", DType::U8, shape![9, 24]);
-    let (scale, zero) = (Expr::number(DType::F32, 0.37), Expr::number(DType::F32, 121.0));
-    let input = Operand::new(shape![11, 24, 3], |at| {
-        let row = &at[0] + &at[2];
-        let float = (g.at(x, &[row.clone(), at[1].clone()]).cast(DType::F32) - &zero) * &scale;
-        Expr::flag(row.below(9)).select(&float, &float.like(f64::NEG_INFINITY))
-    });
-    let most = g.compute(DType::F32, shape![11, 24], Op::Reduce { kind: Reduction::Combine(Combine::Max), input });
-    let y = g.map(DType::U8, shape![11, 24], |g, at| quantised(g.at(most, at) / &scale, DType::U8, 121.0));
-    emit(&mut g, y);
-    let plan = Setup::fp32().plan(&g);
-    assert!(plan.graph.nodes.iter().flat_map(|node| node.exprs()).all(|expr| expr.dtype() == DType::U8));
-    Setup::fp32().check_plan(&plan, &g, &calls(&g, [], &[[]]));
+    for (dtype, zero, channels, pools) in [(DType::U8, 121.0, 24, 1), (DType::I8, 0.0, 32, 1), (DType::I8, 3.0, 7, 0)] {
+        let mut g = Graph::default();
+        let x = g.input("x", DType::F32, shape![49, channels]);
+        let (x, scale) = (quantise(&mut g, x, dtype), Expr::number(DType::F32, 0.37));
+        // A second reader keeps the codes stored.
+        let all = g.operand(x);
+        emit_reduction(&mut g, dtype, Reduction::Combine(Combine::Min), all, 1);
+        let input = Operand::new(shape![51, channels, 3], |at| {
+            let row = &at[0] + &at[2];
+            let float = (g.at(x, &[row.clone(), at[1].clone()]).cast(DType::F32) - scale.like(zero)) * &scale;
+            Expr::flag(row.below(49)).select(&float, &float.like(f64::NEG_INFINITY))
+        });
+        let op = Op::Reduce { kind: Reduction::Combine(Combine::Max), input };
+        let most = g.compute(DType::F32, shape![51, channels], op);
+        let y = g.map(dtype, shape![51, channels], |g, at| quantised(g.at(most, at) / &scale, dtype, zero));
+        emit(&mut g, y);
+        check(&setup(), &g, &calls(&g, [], &[[]]), |_, names| count(&names, "pool") == pools);
+    }
 }
 
 #[test]
