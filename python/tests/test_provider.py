@@ -13,7 +13,20 @@ import onnx.parser
 import onnxruntime as ort
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import EPFail, Fail, InvalidArgument
-from support import COUNT, DOUBLE, LOOKUP, MINILM, NONZERO, OVERFLOWING, ROOT, TINY, check_tiny, mixed, reference, skip_without_gpu
+from support import (
+    COUNT,
+    DOUBLE,
+    LOOKUP,
+    MINILM,
+    NONZERO,
+    OVERFLOWING,
+    ROOT,
+    TINY,
+    check_tiny,
+    mixed,
+    reference,
+    skip_without_gpu,
+)
 
 from unstall import provider
 

@@ -32,6 +32,7 @@ BOTH_EXPORTERS = [
     "decoder",
 ]
 WORKLOADS = [*BOTH_EXPORTERS, "maskrcnn"]
+QUANTISED = " ".join(f"{name}-field" for name in quantised.LIMITS)
 EVERYTHING = [f"{name}-{kind}" for name in BOTH_EXPORTERS for kind in ("dynamo", "legacy")] + [
     "maskrcnn-legacy",
     "maskrcnn-strict",
@@ -97,7 +98,8 @@ STAGES = {
     "provider": apart(fronts.provider, "minilm", general=False),
     "ray": together(fronts.ray),
     "cpp": together(fronts.cpp),
-    "quantised": apart(quantised.quantised, " ".join(f"{name}-field" for name in quantised.LIMITS), general=False),
+    "quantised": apart(quantised.quantised, QUANTISED, general=False),
+    "quantised-load": apart(quantised.quantised_load, QUANTISED, general=False),
     "layers": apart(timing.layers, "tcn minilm resnet50 bert gpt2 detector unet"),
 }
 
@@ -151,7 +153,7 @@ def parse(description: str) -> argparse.Namespace:
 def main(description: str) -> int:
     arguments = parse(description)
     names = (
-        [name for name in STAGES if name not in ("quantised", "layers")]
+        [name for name in STAGES if name not in ("quantised", "quantised-load", "layers")]
         if "all" in arguments.stages
         else arguments.stages
     )
