@@ -224,7 +224,7 @@ fn the_estimates_stream_a_few_rows_only() {
 #[test]
 fn a_product_without_weights_does_not_add_rows_to_a_pass() {
     let mut graph = rotary(DType::F16, 1, &floats(DType::F16, true));
-    let [a, b] = [("a", shape![32, 1]), ("b", shape![1, 3])].map(|(name, shape)| graph.input(name, DType::F32, shape));
+    let [a, b] = [("a", shape![32, 2]), ("b", shape![2, 3])].map(|(name, shape)| graph.input(name, DType::F32, shape));
     let angles = graph.compute(DType::F32, shape![32, 3], Op::MatMul { a: graph.operand(a), b: graph.operand(b) });
     emit(&mut graph, angles);
     let listing = Setup::fp16().listing(&Setup::fp16().plan(&graph), &Target::usual(90).unwrap());

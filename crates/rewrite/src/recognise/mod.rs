@@ -6,7 +6,7 @@ mod conv;
 mod norm;
 mod shared_keys;
 
-use unstall_ir::{Binary, Dim, Expr, Graph, Kind, Node, Op, Operand, Unary, ValueId};
+use unstall_ir::{Binary, DType, Dim, Expr, Graph, Kind, Node, Op, Operand, Unary, ValueId};
 
 use crate::analysis::{Uses, add_origins, as_view, node_like};
 
@@ -23,6 +23,7 @@ struct Found {
 type Pattern = fn(&Finder, &Node) -> Option<Found>;
 
 pub fn recognise(graph: &mut Graph) {
+    multiply_outer_products(graph);
     let rounds: [&[Pattern]; 2] =
         [&[conv::padded, norm::spelled_out, attention::spelled_out], &[conv::pointwise, shared_keys::grouped]];
     for patterns in rounds {
@@ -52,6 +53,27 @@ pub fn recognise(graph: &mut Graph) {
             };
             let view = node_like(graph, node, Op::Map, value, expr);
             graph.nodes.extend([new, view]);
+        }
+    }
+}
+
+/// Makes a map of a column times a row that is no weight, as of frequencies and positions.
+fn multiply_outer_products(graph: &mut Graph) {
+    for node in &mut graph.nodes {
+        let Op::MatMul { a, b } = &node.op else { continue };
+        let is_weight = b.expr.reads().into_iter().all(|value| graph.values[value.index()].constant.is_some());
+        if !is_weight && a.expr.dtype() == DType::F32 && a.shape.last().is_some_and(|depth| depth.is(1)) {
+            let without = |axis: usize| {
+                let mut at = Dim::axes(&node.shape);
+                at[node.shape.len() - axis] = 0.into();
+                at
+            };
+            let product = a.expr.substitute(&without(1)) * b.expr.substitute(&without(2));
+            for store in &mut node.stores {
+                store.expr =
+                    store.expr.replace(|part| if *part.kind() == Kind::Result { product.clone() } else { part });
+            }
+            node.op = Op::Map;
         }
     }
 }

@@ -284,3 +284,17 @@ fn rotary_embeddings_follow_their_products_in_pairs() {
         check(g, TEXTS, "matmul matmul map", steps);
     }
 }
+
+#[test]
+fn the_angles_of_positions_are_one_map() {
+    let g = &mut Graph::default();
+    let positions = text(g, 1);
+    let positions = g.transpose(positions, &[0, 2, 1]);
+    let batch = g[positions].shape[0].clone();
+    let frequencies = g.constant(Tensor::from_f32(vec![3], &[1.0, 0.1, 0.01]));
+    let frequencies = g.map(DType::F32, vec![batch, 3.into(), 1.into()], |g, at| g.at(frequencies, &at[1..2]));
+    let angles = matmul(g, frequencies, positions);
+    let cosines = apply(g, angles, |x| x.unary(Unary::Cos));
+    g.output("cosines", cosines);
+    check(g, TEXTS, "map", "map");
+}
