@@ -296,9 +296,11 @@ impl Bench {
         }
         let later = |shape: usize| times[shape..].iter().step_by(all.len()).skip(1).map(|time: &Time| time.total);
         let medians: Vec<f64> = (0..all.len()).map(|shape| quantile(later(shape), 0.5)).collect();
-        let over_medians = |pass: &[Time]| pass.iter().zip(&medians).map(|(time, us)| time.total / us).collect::<Vec<_>>();
+        let over_medians =
+            |pass: &[Time]| pass.iter().zip(&medians).map(|(time, us)| time.total / us).collect::<Vec<_>>();
         let ratios = over_medians(&times[..all.len()]);
-        let later_worsts = times.chunks(all.len()).skip(1).map(|pass| over_medians(pass).into_iter().fold(0.0, f64::max));
+        let later_worsts =
+            times.chunks(all.len()).skip(1).map(|pass| over_medians(pass).into_iter().fold(0.0, f64::max));
         let worst = (0..all.len()).max_by(|&a, &b| ratios[a].total_cmp(&ratios[b])).unwrap_or(0);
         Ok(Row {
             shapes: Shapes::Random.label(),

@@ -24,10 +24,16 @@ struct Phases {
 
     DEVICE Phases(u32* counters, u32 blocks) : counters(counters), blocks(blocks) { draw(); }
 
-    DEVICE void draw() {
+    DEVICE void report(u32 done) const {
+        __threadfence();
+        atomicAdd(counters + DONE, done);
+    }
+
+    DEVICE void draw(bool reporting = false) {
         __shared__ u32 drawn;
         __syncthreads();
         if (threadIdx.x == 0) drawn = atomicAdd(counters + DRAWN, 1u);
+        if (threadIdx.x == blockDim.x - 1 && reporting) report(1);
         __syncthreads();
         ticket = drawn;
     }
@@ -45,16 +51,18 @@ struct Phases {
 
     // Runs `work(task)` for this block's share of a phase, in rising order.
     template <class Work> DEVICE void run(u32 tasks, Work work) {
+        start(tasks, [&](u32 task) { settle(), work(task); });
+    }
+
+    // The same for work that has something to do before it calls `settle`, which it must.
+    template <class Work> DEVICE void start(u32 tasks, Work work) {
+        const bool few = tasks <= blocks;  // A task is then likely a block's last, and is reported at once.
         u32 done = 0;
         ROLLED for (; ticket - first < tasks; ++done) {
-            settle();
             work(ticket - first);
-            draw();
+            draw(few);
         }
-        if (done > 0 && threadIdx.x == 0) {
-            __threadfence();
-            atomicAdd(counters + DONE, done);
-        }
+        if (!few && done > 0 && threadIdx.x == 0) report(done);
         first += tasks;
     }
 

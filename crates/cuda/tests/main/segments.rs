@@ -27,7 +27,11 @@ fn messages(dtype: DType, combine: Combine, [nodes, edges, columns]: [i64; 3], l
 
 #[test]
 fn runs_of_any_length_are_combined() {
-    let cases = [(DType::F32, Combine::Sum, [300, 3000, 20], 2), (DType::I32, Combine::Max, [80, 9000, 1], 1)];
+    let cases = [
+        (DType::F32, Combine::Sum, [300, 3000, 20], 2),
+        (DType::I32, Combine::Max, [80, 9000, 1], 1),
+        (DType::I32, Combine::Sum, [2000, 1500, 2], 1),
+    ];
     for (dtype, combine, sizes, layers) in cases {
         let graph = messages(dtype, combine, sizes, layers);
         let names: Vec<&str> = setup(dtype).plan(&graph).graph.nodes.iter().map(|node| node.op.name()).collect();

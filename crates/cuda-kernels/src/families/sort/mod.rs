@@ -10,8 +10,9 @@ pub const THREADS: u32 = 256;
 /// Rows up to this long are ranked by counting, and so are longer ones with up to this many pairs in all.
 const COUNTED_LENGTH: i64 = 512;
 const COUNTED_PAIRS: i64 = 1 << 25;
-/// The fewest keys of a tile.
-const TILE: i64 = 4096;
+/// The keys for each multiprocessor from which a thread takes 16, and more than 16. Small tiles spread a short sort over
+/// the card (24 against 26 µs for 160,000 keys on an H100), and large ones spread a tile's fixed waits over more keys.
+const MANY_KEYS: [i64; 2] = [1 << 11, 1 << 14];
 
 constants! {
     /// Those of `sort.cuh`.
@@ -62,15 +63,19 @@ pub fn prepare(
     let radix = length > COUNTED_LENGTH && total.saturating_mul(length) > COUNTED_PAIRS;
     // A key that is evaluated twice must come out the same.
     io.exact = true;
-    // Larger tiles spread a tile's fixed waits over more keys, once there are several for each block.
-    let large = !positions && step.expected(shape[1]) >= i64::from(step.target.multiprocessors) << 14;
-    let radix_keys = [16, if key_bytes <= 4 { 32 } else { 20 }][usize::from(large)];
+    let radix_keys = match step.expected(&(shape[0] * shape[1])) / i64::from(step.target.multiprocessors) {
+        each if each < MANY_KEYS[0] => 4,
+        each if each < MANY_KEYS[1] || positions => 16,
+        _ if key_bytes <= 4 => 32,
+        _ => 20,
+    };
     let tally = if total < (1 << 27) - (1 << 14) { DType::U32 } else { DType::U64 };
     io.constants(Sorting { radix, radix_keys, tally, counted_length: COUNTED_LENGTH, counted_pairs: COUNTED_PAIRS });
     io.counters();
     let total = shape[0] * shape[1];
     let (keys, places) = (&total * key_bytes.max(4) as i64, &total * if positions { 4 } else { 0 });
-    let (histograms, published) = (Dim::from(8 * 256 * 4), total.ceil_div(TILE) * (256 * 8));
+    let (histograms, published) =
+        (Dim::from(8 * 256 * 4), total.ceil_div(i64::from(THREADS) * radix_keys) * (256 * tally.size() as i64));
     let arrays = [keys.clone(), keys, places.clone(), places, histograms, published, (shape[2] + 1) * 8];
     Ok(if radix { carved(arrays) } else { 0.into() })
 }

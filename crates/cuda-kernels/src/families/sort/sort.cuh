@@ -75,13 +75,14 @@ DEVICE u32 lanes_with(u32 value) {
 // From the lowest byte of the last column to the row's number, skipping bytes in which no two keys differ. Each pass
 // reads and writes the keys once: a tile learns where its keys go from the counts that earlier tiles publish.
 // Without PLACED, which takes one row and one column, `emit` gets no `i`, the first pass reads the keys themselves
-// and the last emits them.
+// and the last emits them. So does the last pass over one row in small tiles.
 template <class Keys, bool PLACED> struct RadixSort {
     typedef typename Keys::T T;
     // A key's own bytes, or a row's number.
     typedef Wrapping<T> Bits;
     static constexpr u32 OWN = RADIX_KEYS, TILE = THREADS * OWN, WARPS = THREADS / 32, BYTES = sizeof(Bits);
     static_assert(THREADS == 256, "a thread stands for a value of a byte");
+    static_assert(OWN >= 4, "`staged` also holds the counts of `gather`");
 
     struct Shared {
         alignas(16) u16 counts[WARPS][256];
@@ -130,7 +131,7 @@ template <class Keys, bool PLACED> struct RadixSort {
     }
 
     // Counts the values of each byte of a column, and with PLACED writes it in the present order.
-    DEVICE void gather(u32 task, u32 tasks, u32 column, bool of_rows, u32* counts) const {
+    DEVICE void gather(Phases& phases, u32 task, u32 tasks, u32 column, bool of_rows, u32* counts) const {
         EACH(byte, BYTES) counts[byte * 256 + threadIdx.x] = 0;
         __syncthreads();
         const Bits any = order_of(fetch(0, column, of_rows), of_rows);
@@ -150,6 +151,7 @@ template <class Keys, bool PLACED> struct RadixSort {
             }
         }
         differs = team_reduce<THREADS>(differs, [](Bits a, Bits b) { return a | b; });
+        phases.settle();
         if (threadIdx.x == 0) atomicOr(differing + column, u64(differs));
         EACH(byte, BYTES) {
             const u32 at = byte * 256 + threadIdx.x;
@@ -161,7 +163,7 @@ template <class Keys, bool PLACED> struct RadixSort {
 
     // How many keys of this thread's value the earlier tiles have. Publishes that plus the tile's own `count`.
     DEVICE u32 count_before(u32 tile, u32 byte, u32 count) const {
-        constexpr int AT_ONCE = 48 / sizeof(Tally);
+        constexpr int AT_ONCE = (OWN > 4 ? 48 : 192) / sizeof(Tally);
         const Tally pass = tag(byte);
         volatile Tally* own = published + u64(tile) * 256 + threadIdx.x;
         u32 before = 0;
@@ -231,23 +233,24 @@ template <class Keys, bool PLACED> struct RadixSort {
             const u32 at = k * THREADS + threadIdx.x;
             own[k] = staged[at], targets[k] = shared.shifts[digit(own[k])] + at;
         }
-        if (last) {
-            EACH(k, OWN) if (holds(k * THREADS + threadIdx.x)) emit(0, targets[k], 0, key_of(own[k]));
-        } else {
-            EACH(k, OWN) if (holds(k * THREADS + threadIdx.x)) to[targets[k]] = own[k];
+        if (!last) EACH(k, OWN) if (holds(k * THREADS + threadIdx.x)) to[targets[k]] = own[k];
+        if (PLACED) {
+            __syncthreads();
+            EACH(k, OWN) ((u32*)staged)[ranks[k]] = places[k];
+            __syncthreads();
         }
-        if (!PLACED) return;
-        __syncthreads();
-        EACH(k, OWN) ((u32*)staged)[ranks[k]] = places[k];
-        __syncthreads();
-        EACH(k, OWN)
-            if (k * THREADS + threadIdx.x < size) places_to[targets[k]] = ((u32*)staged)[k * THREADS + threadIdx.x];
+        EACH(k, OWN) {
+            const u32 at = k * THREADS + threadIdx.x, place = PLACED ? ((u32*)staged)[at] : 0;
+            if (holds(at) && last) emit(0, targets[k], place, key_of(own[k]));
+            else if (holds(at) && PLACED) places_to[targets[k]] = place;
+        }
     }
 
-    // Emits the first `wanted` ranks of each row.
+    // Emits at least the first `wanted` ranks of each row.
     template <class Emit> DEVICE void run(Phases& phases, u32 wanted, Emit emit) {
         __shared__ Shared shared;
         const u32 gatherers = lesser(tiles, phases.blocks);
+        phases.settle();
         ROLLED for (u32 round = 0; round < keys.width + (keys.rows > 1); ++round) {
             const bool of_rows = PLACED && round == keys.width;
             const u32 column = of_rows ? keys.width : keys.width - 1 - round;
@@ -255,12 +258,15 @@ template <class Keys, bool PLACED> struct RadixSort {
                 EACH(byte, BYTES) histograms[byte * 256 + threadIdx.x] = 0;
                 differing[column] = 0;
             });
-            phases.run(gatherers, [&](u32 task) { gather(task, gatherers, column, of_rows, (u32*)shared.staged); });
+            phases.start(gatherers, [&](u32 task) {
+                if (round > 0) phases.settle();
+                gather(phases, task, gatherers, column, of_rows, (u32*)shared.staged);
+            });
             phases.settle();
             const u64 differs = differing[column];
             ROLLED for (u32 byte = 0; byte < BYTES; ++byte) {
                 if ((differs >> 8 * byte & 255) == 0) continue;
-                const bool last = !PLACED && differs >> 8 * byte < 256;
+                const bool last = (!PLACED || (OWN == 4 && keys.rows == 1 && column == 0)) && differs >> 8 * byte < 256;
                 phases.run(tiles, [&](u32 tile) {
                     // Only large sorts repay the second copy of the code.
                     if (OWN > 16 && tile + 1 < tiles) distribute<true>(tile, byte, of_rows, shared, last, emit);
