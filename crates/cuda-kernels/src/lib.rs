@@ -6,6 +6,7 @@
 //! Invariant: this crate knows neither ONNX nor the driver, and compiles nothing.
 
 pub mod abi;
+mod cache;
 mod device;
 pub mod emit;
 pub mod families;

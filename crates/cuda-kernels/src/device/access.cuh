@@ -100,23 +100,27 @@ template <class T, int W> DEVICE Raw<T, W> narrow(const Pack<Computed<T>, W>& x)
     return raw;
 }
 
-template <bool WEIGHT, class T> DEVICE T read_as(const void* at) {
-    if constexpr (WEIGHT) return __ldg((const T*)at);
+// How a load is cached: as usual, as one of memory that no kernel writes, or to be evicted first.
+constexpr int CACHED_AS_USUAL = 0, CACHED_AS_CONSTANT = 1, EVICTED_FIRST = 2;
+
+template <int CACHED, class T> DEVICE T read_as(const void* at) {
+    if constexpr (CACHED == CACHED_AS_CONSTANT) return __ldg((const T*)at);
+    else if constexpr (CACHED == EVICTED_FIRST) return __ldcs((const T*)at);
     else return *(const T*)at;
 }
 
-template <int BYTES, bool WEIGHT> DEVICE void read_words(const void* at, u32* words) {
+template <int BYTES, int CACHED> DEVICE void read_words(const void* at, u32* words) {
     if constexpr (BYTES >= 16) {
         EACH(i, BYTES / 16) {
-            const uint4 x = read_as<WEIGHT, uint4>((const uint4*)at + i);
+            const uint4 x = read_as<CACHED, uint4>((const uint4*)at + i);
             words[4 * i] = x.x, words[4 * i + 1] = x.y, words[4 * i + 2] = x.z, words[4 * i + 3] = x.w;
         }
     } else if constexpr (BYTES == 8) {
-        const uint2 x = read_as<WEIGHT, uint2>(at);
+        const uint2 x = read_as<CACHED, uint2>(at);
         words[0] = x.x, words[1] = x.y;
-    } else if constexpr (BYTES == 4) words[0] = read_as<WEIGHT, u32>(at);
-    else if constexpr (BYTES == 2) words[0] = read_as<WEIGHT, u16>(at);
-    else words[0] = read_as<WEIGHT, u8>(at);
+    } else if constexpr (BYTES == 4) words[0] = read_as<CACHED, u32>(at);
+    else if constexpr (BYTES == 2) words[0] = read_as<CACHED, u16>(at);
+    else words[0] = read_as<CACHED, u8>(at);
 }
 
 template <int BYTES> DEVICE void write_words(void* at, const u32* words) {
@@ -137,17 +141,17 @@ template <int W, bool ALIGNED, class T> DEVICE bool is_whole(const T* at, u32 la
     return (lanes & EVERY) == EVERY && (ALIGNED || W == 1 || (u32(u64(at)) & (PIECE - 1)) == 0);
 }
 
-// Reads the elements that have a bit in `lanes`; the others are zero. Only a weight may set WEIGHT.
-template <int W, bool ALIGNED = true, bool WEIGHT = false, class T>
+// Reads the elements that have a bit in `lanes`; the others are zero.
+template <int W, bool ALIGNED = true, int CACHED = CACHED_AS_USUAL, class T>
 DEVICE Raw<T, W> load(const T* at, u32 lanes = ALL_LANES) {
     constexpr int SIZE = sizeof(T);
     Raw<T, W> raw = {};
     if (is_whole<W, ALIGNED>(at, lanes)) {
-        read_words<SIZE * W, WEIGHT>(at, raw.words);
+        read_words<SIZE * W, CACHED>(at, raw.words);
     } else if constexpr (W > 1) {
         EACH(i, W) {
             u32 one[2] = {};
-            if (lanes >> i & 1) read_words<SIZE, WEIGHT>(at + i, one);
+            if (lanes >> i & 1) read_words<SIZE, CACHED>(at + i, one);
             raw.words[i * SIZE / 4] |= one[0] << i * SIZE % 4 * 8;
             if constexpr (SIZE == 8) raw.words[2 * i + 1] = one[1];
         }

@@ -77,13 +77,17 @@ DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
 
 // Loads a line of each of HEIGHT rows, from element `column` on, through a map that `rows_map` made. The first row
 // starts `first` chunks into the map's value, and each next one `pitch` further. Those past `rows` read as zeros.
-template <int HEIGHT>
+// With LAST, they are the first to leave the L2 cache.
+template <int HEIGHT, bool LAST = false>
 DEVICE void load_rows(void* to, const TensorMap& map, u32 first, u32 pitch, i32 rows, int column, Barrier& done) {
     const u32 count = min(max(rows, 0), HEIGHT);
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4}], [%5];"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(HEIGHT - count), "r"(first + count * pitch),
-                 "r"(shared_address(&done)) : "memory");
+#define LOAD_ROWS(before, hint, after)                                                                       \
+    asm volatile(before "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" hint   \
+                 " [%0], [%1, {%2, %3, %4}], [%5]" after                                                     \
+                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(HEIGHT - count),                     \
+                 "r"(first + count * pitch), "r"(shared_address(&done)) : "memory")
+    if constexpr (!LAST) LOAD_ROWS("", "", ";");
+    else LOAD_ROWS("{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p, 1.0;", ".L2::cache_hint", ", p; }");
 }
 
 DEVICE void bulk_load(void* to, const void* from, u32 bytes, Barrier& done) {

@@ -406,7 +406,8 @@ impl<'e, 'a> Body<'e, 'a> {
             Some((slope, start)) if slope.is(0) => (1, one(self.dim(&start), any), String::new(), "[0]"),
             Some((slope, start)) if slope.is(1) => {
                 let aligned = self.is_aligned(value, &start, indirect);
-                let at = format!("load<{width}, {aligned}, {weight}>({base} + {}", self.dim(&start));
+                let cached = if self.emitter.uses_up(value) { "EVICTED_FIRST".into() } else { weight.to_string() };
+                let at = format!("load<{width}, {aligned}, {cached}>({base} + {}", self.dim(&start));
                 let code = if mask != ROOT && uniform == mask {
                     format!("{any} ? {at}, {}) : Raw<{stored}, {width}>()", self.masks[ROOT].lanes)
                 } else {

@@ -87,6 +87,8 @@ pub struct Emitter<'a> {
     pub exact: bool,
     /// Whether a function's `weights` part takes all that no kernel writes: inputs too, and loads under conditions.
     pub eager: bool,
+    /// Whether the kernel evaluates each point once, so that it is done with what it has loaded.
+    pub once: bool,
     /// Whether an index out of range only sets `io.suspect`, which takes no branch. The kernel must then check again.
     pub suspects: bool,
     /// A value whose loads stand for a second result, which follows the first in the `result` of a function.
@@ -126,6 +128,7 @@ impl<'a> Emitter<'a> {
             guarded: !node.when.is(1) || node.sized_on_device(),
             exact: false,
             eager: false,
+            once: false,
             suspects: false,
             second_result: None,
             watches: false,
@@ -369,6 +372,14 @@ impl<'a> Emitter<'a> {
 
     fn dtype_of(&self, value: ValueId) -> DType {
         self.repacked.get(&value).copied().unwrap_or(self.step.plan.graph[value].dtype)
+    }
+
+    /// Whether this kernel's loads are a large value's last, and take no element twice.
+    fn uses_up(&self, value: ValueId) -> bool {
+        let step = self.step;
+        let sizes =
+            || [step.plan.graph[value].elements(), Dim::product(&step.node().shape)].map(|size| step.typical(&size));
+        self.once && step.uses_up(value) && sizes()[0] >= sizes()[1]
     }
 
     fn is_callers(&self, value: ValueId) -> bool {

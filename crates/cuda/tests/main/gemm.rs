@@ -200,14 +200,14 @@ fn a_transposed_convolution_runs_by_phases() {
 }
 
 #[test]
-fn patches_serve_all_taps_in_every_swizzle() {
+fn patches_serve_all_taps_at_any_depth() {
     let (same, strided) = (|| (3, 1, 1, 1.into()), || (3, 2, 1, 1.into()));
     for (channels, columns, windows, patches) in [
-        (64, 64, [same(), same()], "patch1x2x64*4 patch1x1x32*1"),
-        (96, 40, [strided(), (2, 1, 3, 4.into())], "patch2x1x64*2"),
+        (64, 64, [same(), same()], "patch1x2x64*3 patch1x1x32*1"),
+        (96, 40, [strided(), (2, 1, 3, 4.into())], "patch2x1x32*2"),
         (16, 16, [same(), strided()], "patch2x2x32*3"),
         (3, 32, [(7, 2, 1, 3.into()), (7, 2, 1, 3.into())], "patch1x1x32*4"),
-        (24, 8, [same(), same()], "patch1x4x32*2"),
+        (24, 8, [same(), same()], "patch1x4x32*3"),
     ] {
         let graph = layer(channels, columns, &windows, false);
         if let Some(mut rig) = wgmma_rig::<Gemm>(&Setup::fp16().plan(&graph), patches) {

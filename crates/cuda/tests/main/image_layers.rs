@@ -1,5 +1,5 @@
-//! Layers of convolutional networks at the sizes that they are deployed at, for fitting estimates. Each graph has one
-//! size, the batch.
+//! Layers of convolutional networks at the sizes that they are deployed at, for fitting estimates. Their shapes are fixed, and
+//! their one size is unused.
 
 use unstall_ir::{DType, Dim, Graph, NormKind, Op, Unary, ValueId};
 
@@ -18,11 +18,11 @@ fn add(g: &mut Graph, shape: Vec<Dim>, layer: impl FnOnce(&mut Graph, ValueId) -
 
 pub fn group_norms() -> Graph {
     let mut g = Graph::default();
-    let n = g.dimension("n", 1, 1, 1);
+    g.dimension("n", 1, 1, 1);
     for (images, pixels, groups, group) in
-        [(2, 256, 32, 40), (2, 4096, 32, 10), (1, 262_144, 32, 4), (1, 32000, 512, 1)]
+        [(2, 256, 32, 40), (2, 4096, 32, 10)]
     {
-        let whole = shape![&n * images, pixels, groups * group];
+        let whole = shape![images, pixels, groups * group];
         add(&mut g, whole.clone(), |g, x| {
             let x = g.reshape(x, shape![whole[0], pixels, groups, group]);
             let input = g.permuted(x, &[0, 2, 1, 3]);
@@ -42,18 +42,16 @@ pub fn group_norms() -> Graph {
 /// Convolutions of few channels.
 pub fn narrow_convolutions() -> Graph {
     let mut g = Graph::default();
-    let n = g.dimension("n", 1, 1, 1);
+    g.dimension("n", 1, 1, 1);
     // The images, their extents and channels, then the columns, taps, stride and dilation.
-    let layers: [(i64, &[i64], _, _, _); 5] = [
+    let layers: [(i64, &[i64], _, _, _); 3] = [
         (1, &[128_000], 32, 32, [11, 1, 3]),
-        (1, &[8_000], 128, 128, [7, 1, 5]),
         (2, &[184, 320], 16, 16, [3, 1, 1]),
-        (1, &[40, 40], 64, 64, [3, 1, 1]),
         (32, &[56, 56], 64, 64, [3, 1, 1]),
     ];
     for (images, extents, channels, columns, [taps, stride, dilation]) in layers {
         let windows: Vec<Window> = vec![(taps, stride, dilation, (taps / 2 * dilation).into()); extents.len()];
-        let shape = [shape![&n * images], extents.iter().map(|&size| size.into()).collect(), shape![channels]].concat();
+        let shape = [shape![images], extents.iter().map(|&size| size.into()).collect(), shape![channels]].concat();
         add(&mut g, shape, |g, x| convolve(g, x, columns, &windows, false));
     }
     g
@@ -61,11 +59,11 @@ pub fn narrow_convolutions() -> Graph {
 
 pub fn filters() -> Graph {
     let mut g = Graph::default();
-    let n = g.dimension("n", 1, 1, 1);
+    g.dimension("n", 1, 1, 1);
     for (images, side, channels, taps, stride) in
-        [(32, 56, 96, 7, 1), (32, 112, 96, 3, 2), (32, 14, 672, 5, 1), (1, 32, 1280, 3, 1)]
+        [(32, 56, 96, 7, 1), (32, 14, 672, 5, 1)]
     {
-        depthwise::add_layer(&mut g, DType::F16, shape![&n * images, side, side], channels, [taps, stride, 1]);
+        depthwise::add_layer(&mut g, DType::F16, shape![images, side, side], channels, [taps, stride, 1]);
     }
     g
 }

@@ -21,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
     release_successor();
     Io io(ARGUMENTS);
     if (!io.wait()) return;
-    ROLLED for (Index item = blockIdx.x * THREADS + threadIdx.x; item < io.items; item += gridDim.x * THREADS) {
+    ROLLED for (Index turn = blockIdx.x * THREADS + threadIdx.x; turn < io.items; turn += gridDim.x * THREADS) {
+        const Index item = BACKWARDS ? io.items - 1 - turn : turn;
         const Index tile = io.by_packs.div(item), band = io.by_tiles_across.div(tile);
         const Index picture = io.by_tiles_down.div(band);
         const i32 channel = io.by_packs.mod(item) * WIDTH;

@@ -22,6 +22,7 @@ constants! {
         index: DType,
         width: i64,
         ahead: i64,
+        backwards: bool,
         /// Blocks on a multiprocessor.
         resident: i64,
         /// Whether the constants of the epilogue are the same at every pixel.
@@ -215,6 +216,7 @@ impl Family for Depthwise {
             index: index_of(&items),
             width,
             ahead,
+            backwards: step.runs_backwards(),
             resident: problem.resident(*self),
             shares_weights: !node.stores.iter().any(|store| store.expr.any(varies)),
             tile_y: tile[0],

@@ -172,7 +172,7 @@ impl Epilogue {
 
     /// Writes the stores of one run.
     pub fn emit_stores(&self, io: &mut Emitter, name: &str) {
-        (io.fast, io.second_result) = (self.fast, self.other);
+        (io.fast, io.second_result, io.once) = (self.fast, self.other, true);
         io.stores(name, &self.stores, &self.points, RUN >> u8::from(self.is_gated()));
     }
 
@@ -184,7 +184,7 @@ impl Epilogue {
 
     /// The same for `gemm_overlap.cuh`, where a lane has so many `runs`.
     pub fn emit_overlapped(&self, io: &mut Emitter, tile: (i64, i64, i64), runs: i64, spare: i64, held: bool) {
-        (io.fast, io.second_result) = (self.fast, self.other);
+        (io.fast, io.second_result, io.once) = (self.fast, self.other, true);
         io.held_stores("store", &self.stores, &self.points, RUN >> u8::from(self.is_gated()));
         self.emit_shape(io, tile, 0, 0);
         let freed = RUN as i64 + self.registers - if held { self.result_registers } else { 0 };

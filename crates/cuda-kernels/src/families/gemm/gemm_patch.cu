@@ -4,21 +4,21 @@
 // copies the patch of the image under a tile, multiplies, starts on its next patch and stores. A tile is STACK_Y by
 // STACK_X slabs of 64 outputs, which are 8 lines of 8, or for a signal one line.
 //
-// A patch is planes of PLANE chunks, each with PANEL chunks of every pixel, swizzled by their address. The pixels of a
-// line are sorted by their position modulo the stride, PHASE of each. So for any tap, 8 neighbouring outputs read 8
-// neighbouring pixels, and a descriptor can point at them. DEPTH lists where each chunk of the weights finds its first
-// pixel; a last one that only fills an instruction finds a plane of zeros.
+// The pixels of a patch lie an odd number of chunks apart, and those of a line are sorted by their position modulo the
+// stride, PHASE of each. So for any tap, 8 neighbouring outputs read 8 different banks. They pass through registers:
+// with few columns, wgmma takes longer to fetch them itself than to multiply.
+//
+// For each instruction, PAIRS has its first chunk along the weights' depth, and DEPTH where the first output finds
+// both chunks in the patch, or -1 for one that is only padding.
 #include "gemm_epilogue.cuh"
 #include "mma.cuh"
 #include "pipeline.cuh"
 
 constexpr int GROUPS = TILE_N / GROUP, STACK = STACK_Y * STACK_X, ACROSS = PADDED_COLUMNS / TILE_N;
-constexpr int SLAB_X = 64 / SLAB_Y, LINE_PIXELS = PHASE * STRIDE_X, STEPS = ceil_div(2 * INSTRUCTIONS, LINE);
-// The pixels between a slab's groups of 8 outputs.
-constexpr int APART = SLAB_Y > 1 ? STRIDE_Y * LINE_PIXELS : 8;
+constexpr int SLAB_X = 64 / SLAB_Y, LINE_PIXELS = PHASE * STRIDE_X, PIXEL = CHANNELS | 1;
 
 struct Shared {
-    Chunk weights[STEPS][TILE_N * LINE], patches[TEAMS][PLANES * PLANE];
+    Chunk weights[STEPS][TILE_N * LINE], patches[TEAMS][SPAN_Y * LINE_PIXELS * PIXEL];
     Barrier landed;
 };
 
@@ -26,6 +26,7 @@ struct Corner {
     int picture, y, x;
 
     DEVICE Corner(const Io& io, int tile) {
+        if (BACKWARDS) tile = io.tiles - 1 - tile;
         const int band = io.by_tiles_across.div(tile);
         picture = io.by_tiles_down.div(band);
         y = io.by_tiles_down.mod(band) * (STACK_Y * SLAB_Y), x = io.by_tiles_across.mod(tile) * (STACK_X * SLAB_X);
@@ -45,8 +46,7 @@ DEVICE void load_patch(const Io& io, u32 patch, Corner corner) {
         const u32 i = turn * WARPGROUP + threadIdx.x % WARPGROUP;
         if (i >= CHUNKS) continue;
         const u32 channel = i % CHANNELS, y = SPAN_Y > 1 ? i / CHANNELS / SPAN_X : 0, x = i / CHANNELS - y * SPAN_X;
-        const u32 at = (y * LINE_PIXELS + x % STRIDE_X * PHASE + x / STRIDE_X) * PANEL + channel % PANEL;
-        const u32 to = patch + (channel / PANEL * PLANE + (at ^ at / LINE % PANEL)) * CHUNK_BYTES;
+        const u32 to = patch + ((y * LINE_PIXELS + x % STRIDE_X * PHASE + x / STRIDE_X) * PIXEL + channel) * CHUNK_BYTES;
         const bool inside = top + y < u32(io.input_height) && left + x < u32(io.input_width);
         const Chunk* from = image + (first + (y * u32(io.input_width) + x) * PITCH + channel);
 #if PADDED
@@ -58,27 +58,32 @@ DEVICE void load_patch(const Io& io, u32 patch, Corner corner) {
     commit_copies();
 }
 
-// See `Descriptor`. Without a swizzle, the second chunk of an instruction lies `second` chunks after the first.
-DEVICE u64 pixels_from(u32 chunk, u32 second) {
-    constexpr u32 SWIZZLE = PANEL == 8 ? 1 : PANEL == 4 ? 2 : PANEL == 2 ? 3 : 0;
-    u64 both;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(chunk + (second << 16)), "n"(APART * PANEL | SWIZZLE << 30));
-    return both;
-}
-
+// The pixels of BATCH instructions are loaded while those before them are multiplied.
 DEVICE void multiply(u32 patch, u32 weights, Sum (&acc)[STACK][GROUPS * 16]) {
-    constexpr u32 depth[] = DEPTH;
-    const u32 a = descriptor(patch).low;
+    constexpr int pairs[] = PAIRS, depth[] = DEPTH, ALL = INSTRUCTIONS * STACK;
+    const u32 row = threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, upper = threadIdx.x % 32 / 16;
+    const u32 own = patch + (row / SLAB_X * STRIDE_Y * LINE_PIXELS + row % SLAB_X) * PIXEL * CHUNK_BYTES;
     const Descriptor b = descriptor(weights);
-    wgmma_fence();
-    EACH(i, INSTRUCTIONS) EACH(slab, STACK) {
-        const u32 pixel = slab / STACK_X * SLAB_Y * STRIDE_Y * LINE_PIXELS + slab % STACK_X * SLAB_X;
-        const u64 pixels = pixels_from(a + pixel * PANEL + depth[2 * i], depth[2 * i + 1] - depth[2 * i]);
-        Io::wgmma(acc[slab], pixels, b + 2 * i / LINE * TILE_N * LINE + 2 * i % LINE, i > 0);
+    u32 a[2][BATCH][4];
+    EACH(turn, ceil_div(ALL, BATCH)) {
+        const int count = lesser(BATCH, ALL - turn * BATCH);
+        if (turn >= 2) wgmma_wait<1>();
+        EACH(j, count) {
+            const int i = (turn * BATCH + j) / STACK, slab = (turn * BATCH + j) % STACK;
+            const int first = depth[2 * i], second = depth[2 * i + 1];
+            const int pixel = slab / STACK_X * SLAB_Y * STRIDE_Y * LINE_PIXELS + slab % STACK_X * SLAB_X;
+            const u32 lane = own + upper * (second < 0 ? 0 : second - first) * CHUNK_BYTES;
+            load_matrices(a[turn % 2][j], lane + (pixel * PIXEL + first) * CHUNK_BYTES);
+            if (second < 0) a[turn % 2][j][2] = a[turn % 2][j][3] = 0;
+        }
+        EACH(j, count) pin(a[turn % 2][j]);
+        wgmma_fence();
+        EACH(j, count) {
+            const int i = (turn * BATCH + j) / STACK, slab = (turn * BATCH + j) % STACK;
+            Io::wgmma(acc[slab], a[turn % 2][j], b + pairs[i] / LINE * TILE_N * LINE + pairs[i] % LINE, i > 0);
+        }
+        wgmma_commit();
     }
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin(acc);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_patch(PARAMETERS) {
@@ -96,9 +101,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_patch(PARAM
         }
     }
     __syncwarp();
-    for (int i = CHANNELS / PANEL * PLANE + threadIdx.x % WARPGROUP; i < PLANES * PLANE; i += WARPGROUP) {
-        s.patches[team][i] = {};
-    }
     Slab<GROUPS> slabs[STACK];
     EACH(i, STACK) slabs[i].move_to(io, 0, 0, column, 0);
 
@@ -120,10 +122,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_patch(PARAM
             slabs[i].fetch_ahead(io);
         }
         wait_for_copies<0>();
-        fence_async_proxy();
         sync_at<WARPGROUP>(1 + team);
         Sum acc[STACK][GROUPS * 16];
         multiply(patch, shared_address(s.weights), acc);
+        wgmma_wait<0>();
+        pin(acc);
         tile += TEAMS * blocks;
         if (tile < tiles) {
             sync_at<WARPGROUP>(1 + team);

@@ -9,7 +9,7 @@
 // tiles whose results are HELD, have the epilogue of gemm_overlap.cuh.
 //
 // Tiles are numbered along the rows of a stripe that is STRIPE tiles wide, and then stripe by stripe, so that what the
-// card works on at one time stays in the L2 cache.
+// card works on at one time stays in the L2 cache. With BACKWARDS, the last rows come first.
 //
 // With NARROWS, the tiles of a last turn that would leave half of the clusters idle are cut into two or three pieces,
 // side by side, which take narrower instructions.
@@ -65,7 +65,7 @@ struct Loader {
     }
     DEVICE void load(const Io&, const TensorMap& map, Chunk* tile, int step, Barrier& full) const {
         full.arrive_expecting(TILE_M * LINE * 16);
-        load_rows<TILE_M>(tile, map, first, PITCH, left, step * LINE * PER_CHUNK, full);
+        load_rows<TILE_M, USES_UP>(tile, map, first, PITCH, left, step * LINE * PER_CHUNK, full);
     }
 };
 #endif
@@ -151,6 +151,10 @@ struct Block {
             const u32 rest = tile - stripe * height * STRIPE;
             first = stripe * STRIPE;
             down = stripe < WHOLE ? rest / STRIPE : rest / LAST, across = stripe < WHOLE ? across : rest % LAST;
+        }
+        if constexpr (BACKWARDS) {
+            const u32 height = ceil_div(io.positions, SHARERS * TILE_M);
+            if (down < height) down = height - 1 - down;
         }
         const int column = int(first + across) * TILE_N;
         const int groups = WHOLE_TILES ? GROUPS : min(GROUPS, (PADDED_COLUMNS - column) / GROUP);

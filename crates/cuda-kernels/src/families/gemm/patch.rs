@@ -1,9 +1,8 @@
 //! Writes `gemm_patch.cu`, for convolutions whose weights are few enough to stay in shared memory.
 
 use std::fmt;
-use std::sync::Arc;
 
-use unstall_ir::{DType, Dim};
+use unstall_ir::Dim;
 
 use super::epilogue::Epilogue;
 use super::product::{Axis, Product};
@@ -12,28 +11,26 @@ use crate::Step;
 use crate::device::{BARRIER_BYTES, Wgmma, shared_room};
 use crate::emit::{Emitter, constants};
 use crate::fitted::{fitted, together};
-use crate::launch::{Arg, Launch, Memory, Packed};
+use crate::launch::Launch;
 
 const LINE: i64 = LINE_BYTES / CHUNK_BYTES;
-/// Swizzles repeat after so many chunks.
-const SWIZZLE_PERIOD: i64 = 8 * LINE;
+/// The instructions whose pixels are loaded together.
+const BATCH: i64 = 4;
 /// Bounds the code of a tile, which is written out.
 const MOST_INSTRUCTIONS: i64 = 200;
 /// What a thread needs besides its sums and early loads.
-const WORKING_REGISTERS: i64 = 56;
+const WORKING_REGISTERS: i64 = 40 + 8 * BATCH;
 const MOST_COLUMN_TILES: i64 = 8;
 
 constants! {
     struct Constants {
-        element: DType,
-        padded_columns: i64,
         tile_n: i64,
         teams: i64,
         resident: i64,
         shared_bytes: i64,
-        /// Of a pixel, and between pixels, in chunks.
+        backwards: bool,
+        /// Of a pixel, in chunks.
         channels: i64,
-        pitch: i64,
         padded: bool,
         slab_y: i64,
         stack_y: i64,
@@ -43,10 +40,10 @@ constants! {
         span_y: i64,
         span_x: i64,
         phase: i64,
-        panel: i64,
-        plane: i64,
-        planes: i64,
+        steps: i64,
         instructions: i64,
+        batch: i64,
+        pairs: Vec<i64>,
         depth: Vec<i64>,
     }
 }
@@ -68,12 +65,10 @@ struct Layout {
     /// Inputs.
     span: [i64; 2],
     channels: i64,
-    /// Of all taps.
-    chunks: i64,
-    panel: i64,
     phase: i64,
-    plane: i64,
-    planes: i64,
+    /// Of the weights, and how many of them take turns.
+    steps: i64,
+    turns: i64,
 }
 
 impl Layout {
@@ -90,63 +85,37 @@ impl Layout {
         // The patch must be less to load than each tap's rows.
         let pixels = span[0].saturating_mul(span[1]);
         (channels * taps <= 2 * MOST_INSTRUCTIONS && pixels < tile[0] * tile[1] * taps).then_some(())?;
-        let (chunks, panel) = (channels * taps, LINE.min(1 << channels.trailing_zeros()));
         let phase = (span[1] - 1) / axes[1].stride + 1;
-        let plane = ((span[0] * phase * axes[1].stride * panel - 1) / SWIZZLE_PERIOD + 1) * SWIZZLE_PERIOD;
-        let planes = channels / panel + chunks % 2;
-        Some(Self { axes, tile, span, channels, chunks, panel, phase, plane, planes })
+        let (steps, turns) = (product.weights.steps(), product.weights.interleaved());
+        Some(Self { axes, tile, span, channels, phase, steps, turns })
+    }
+
+    fn chunks(&self) -> i64 {
+        self.span[0] * self.phase * self.axes[1].stride * (self.channels | 1)
+    }
+
+    /// Where the first output finds a chunk of the weights' depth, unless that is padding: see `gemm_image.cuh`.
+    fn place(&self, chunk: i64) -> Option<i64> {
+        let ([y, x], step) = (&self.axes, chunk / LINE);
+        let rest = step / self.turns * LINE + chunk % LINE;
+        let tap = rest / self.channels * self.turns + step % self.turns;
+        let (down, along) = (tap / x.taps * y.dilation, tap % x.taps * x.dilation);
+        let pixel = (down * x.stride + along % x.stride) * self.phase + along / x.stride;
+        (tap < y.taps * x.taps).then(|| pixel * (self.channels | 1) + rest % self.channels)
+    }
+
+    /// The first chunk of each instruction.
+    fn pairs(&self) -> impl Iterator<Item = i64> {
+        (0..self.steps * LINE).step_by(2).filter(|&chunk| self.place(chunk).is_some())
     }
 
     fn instructions(&self) -> i64 {
-        (self.chunks + 1) / 2
-    }
-
-    fn steps(&self) -> i64 {
-        (self.chunks + LINE - 1) / LINE
-    }
-
-    /// For each chunk of the depth, in the order of their addresses: where the first output reads it, and its taps and
-    /// channel. That order is the same for every tile.
-    fn depth(&self) -> Vec<(i64, [i64; 3])> {
-        let ([y, x], &Self { channels, panel, phase, plane, .. }) = (&self.axes, self);
-        let place = |chunk: i64| {
-            let [down, across, channel] = [chunk / channels / x.taps, chunk / channels % x.taps, chunk % channels];
-            let along = across * x.dilation;
-            let pixel = (down * y.dilation * x.stride + along % x.stride) * phase + along / x.stride;
-            (channel / panel * plane + pixel * panel + channel % panel, [down, across, channel])
-        };
-        let mut depth: Vec<_> = (0..self.chunks).map(place).collect();
-        depth.sort_unstable();
-        depth
+        (self.channels * self.axes[0].taps * self.axes[1].taps / self.turns + 1) / 2 * self.turns
     }
 
     /// Along each axis.
     fn tiles(&self) -> [Dim; 2] {
         [0, 1].map(|i| self.axes[i].output.ceil_div(self.tile[i]))
-    }
-
-    /// The product's weights, with their chunks in the order of `depth`.
-    fn weights(&self, product: &Product) -> Packed {
-        let (usual, turns) = (product.weights.packed(), product.weights.interleaved());
-        let usual_place = |(_, [down, across, channel]): (i64, [i64; 3])| {
-            let chunk = (down * self.axes[1].taps + across) / turns * self.channels + channel;
-            ((chunk / LINE * turns + across % turns) * LINE + chunk % LINE) as usize
-        };
-        let order: Vec<usize> = self.depth().into_iter().map(usual_place).collect();
-        let lines = product.weights.padded_columns();
-        let (key, bytes) = (format!("{} in the order {order:?}", usual.key), self.steps() * lines * LINE_BYTES);
-        let pack = move || {
-            let (from, mut to, [lines, width, size]) =
-                ((usual.pack)(), vec![0; bytes as usize], [lines, LINE, CHUNK_BYTES].map(|n| n as usize));
-            for line in 0..lines {
-                let byte = |chunk: usize| ((chunk / width * lines + line) * width + (chunk ^ line) % width) * size;
-                for (new, &old) in order.iter().enumerate() {
-                    to[byte(new)..][..size].copy_from_slice(&from[byte(old)..][..size]);
-                }
-            }
-            to
-        };
-        Packed { key, bytes: bytes as u64, pack: Arc::new(pack) }
     }
 }
 
@@ -190,9 +159,7 @@ impl Patch {
     }
 
     fn shared_bytes(self, layout: &Layout) -> i64 {
-        layout.steps() * self.columns * LINE_BYTES
-            + self.teams * layout.planes * layout.plane * CHUNK_BYTES
-            + BARRIER_BYTES
+        layout.steps * self.columns * LINE_BYTES + self.teams * layout.chunks() * CHUNK_BYTES + BARRIER_BYTES
     }
 
     /// The blocks that take one tile of columns.
@@ -207,7 +174,7 @@ impl Patch {
         let each = (tiles - 1) / blocks + 1;
         let (turns, busy) = (((each - 1) / self.teams + 1) as f64, tiles as f64 / (each * blocks) as f64);
 
-        let instruction = (0.254 * n).max(fitted("patch_instruction", 9.9) + 0.128 * n);
+        let instruction = (0.254 * n).max(fitted("patch_instruction", 11.0) + 0.16 * n);
         let multiply = (self.slabs() * layout.instructions()) as f64 * instruction;
         let chunks = (layout.span[0] * layout.span[1] * layout.channels) as f64;
         let sums = (64 * self.slabs() * self.columns.min(product.weights.columns)) as f64;
@@ -219,28 +186,25 @@ impl Patch {
         let groups = self.columns / GROUP;
         let late = self.slabs() * (groups - epilogue.groups_ahead(groups, self.spare_registers() / self.slabs()));
         // A warpgroup's steps follow each other, while those of different ones overlap.
-        let waits = fitted("patch_latency", 450.0) + fitted("patch_late_load", 200.0) * late as f64;
-        let alone = waits + multiply + fitted("patch_lone_issue", 2.0) * issue;
+        let waits = fitted("patch_latency", 700.0) + fitted("patch_late_load", 200.0) * late as f64;
+        let alone = waits + multiply + fitted("patch_lone_issue", 3.0) * issue;
         let shared = (each - 1) as f64 * together([multiply, issue, cache]) + alone;
 
         let leaves_room = self.resident() == 2 && self.shared_bytes(&layout) <= shared_room(step.target, 2);
-        let weights = (layout.steps() * self.columns * LINE_BYTES) as f64 * fitted("patch_weight_byte", 0.008);
+        let weights = (layout.steps * self.columns * LINE_BYTES) as f64 * fitted("patch_weight_byte", 0.008);
         weights + shared.max(turns * alone) + if leaves_room { 0.0 } else { fitted("patch_whole_start", 309.0) }
     }
 
     pub(super) fn launch(self, step: Step, product: &Product) -> Launch {
         let (mut io, layout) = (Emitter::new(step), self.layout(product));
         let (Layout { axes: [y, x], span, .. }, padded_columns) = (&layout, product.weights.padded_columns());
-        let zeros = (layout.chunks % 2 == 1).then_some((layout.planes - 1) * layout.plane);
         io.constants(Constants {
-            element: product.element.dtype(),
-            padded_columns,
             tile_n: self.columns,
             teams: self.teams,
             resident: self.resident(),
             shared_bytes: self.shared_bytes(&layout),
             channels: layout.channels,
-            pitch: product.pitch / product.per_chunk(),
+            backwards: step.runs_backwards(),
             padded: product.padding.is_some(),
             slab_y: layout.tile[0] / self.stack[0],
             stack_y: self.stack[0],
@@ -250,15 +214,18 @@ impl Patch {
             span_y: span[0],
             span_x: span[1],
             phase: layout.phase,
-            panel: layout.panel,
-            plane: layout.plane,
-            planes: layout.planes,
+            steps: layout.steps,
             instructions: layout.instructions(),
-            depth: layout.depth().into_iter().map(|(place, _)| place).chain(zeros).collect(),
+            batch: BATCH,
+            pairs: layout.pairs().collect(),
+            depth: layout
+                .pairs()
+                .flat_map(|first| [first, first + 1])
+                .map(|at| layout.place(at).unwrap_or(-1))
+                .collect(),
         });
-        io.argument("const uint4*", "weights", Arg::Address(Memory::Packed(layout.weights(product))));
+        image::emit_operands(&mut io, product);
         image::emit_address(&mut io, product);
-        io.size("image_offset", &product.offset);
         for (names, axis) in [(["input_height", "height", "pad_y"], y), (["input_width", "width", "pad_x"], x)] {
             names.into_iter().zip([&axis.input, &axis.output, &axis.pad]).for_each(|(name, size)| io.size(name, size));
         }
@@ -267,7 +234,7 @@ impl Patch {
         io.size("tiles", &tiles);
         io.divider("by_tiles_down", &down, &tiles);
         io.divider("by_tiles_across", &across, &tiles);
-        io.method(&Wgmma::new(product.element, self.columns).method("wgmma"));
+        io.method(&Wgmma { a_in_registers: true, ..Wgmma::new(product.element, self.columns) }.method("wgmma"));
         let spare = self.spare_registers() / self.slabs();
         product.epilogue(step).emit(&mut io, (self.columns, 1, 1), self.columns / GROUP, spare);
         Launch {

@@ -204,7 +204,11 @@ impl GroupNorm {
         let parts = self.parts(step, layout, &images.into(), &pixels.into()).max_value();
         let (card, rows) = (i64::from(step.target.multiprocessors), self.rows(layout));
         let (blocks, packs) = (images * (layout.channels / self.slab) * parts, (pixels - 1) / (parts * rows) + 1);
-        let [each, waves] = [card, card * self.resident()].map(|at_once| ((blocks - 1) / at_once + 1) as f64);
+        // A cluster lies within one of the card's groups of multiprocessors, which leaves some of them out.
+        let room = if self.is_fused() && parts > 2 { 10 } else { 11 };
+        let [each, waves] = [card, card * self.resident()]
+            .map(|at_once| (at_once * room / 11).max(1))
+            .map(|at_once| ((blocks - 1) / at_once + 1) as f64);
         let batches = ((packs - 1) / self.held + 1) as f64;
         // A slab's piece of a pixel takes whole sectors, and a part of a line costs more than its share.
         let piece = (self.slab * layout.element_bytes + 31) / 32 * 32;
@@ -260,6 +264,7 @@ impl GroupNorm {
             clustered: fused && most_parts > 1,
             steady: !node.stores.iter().any(|store| store.expr.any(varies)),
         });
+        io.once = !measures;
         io.size("images", &points.shape[0]);
         io.size("pixels", &points.shape[1]);
         io.size("parts", &parts);

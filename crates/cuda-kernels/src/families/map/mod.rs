@@ -63,7 +63,7 @@ fn flat(step: Step, io: &mut Emitter, store: &Access, copies: usize) -> Dim {
     let (total, width) = (&points.shape[0], store.width(&points).min(copies));
     let fills_card = step.typical(total) / width as i64 > i64::from(step.target.multiprocessors) * 2048;
     let batch = if fills_card && width * store.element_bytes < 16 { (copies / width).min(4) } else { 1 };
-    io.eager = true;
+    (io.eager, io.once) = (true, true);
     io.constants(Constants { index: index_of(&Dim::product(&node.shape)), shares: false, across: 0, width, batch });
     io.size("total", total);
     io.stores("store", &node.stores, &points, width);

@@ -99,6 +99,7 @@ fn launch(
     let same_weights = !node.stores.iter().any(|store| store.expr.any(is_by_row));
 
     let mut io = Emitter::new(step);
+    io.once = most <= held * team;
     let (epsilon, centred, logarithm) = match kind {
         NormKind::Standard { epsilon } => (Some(epsilon), Some(true), None),
         NormKind::Rms { epsilon } => (Some(epsilon), Some(false), None),

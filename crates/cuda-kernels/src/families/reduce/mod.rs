@@ -21,7 +21,7 @@ constants! {
         entry: Code, index: DType, position: DType,
         /// Either this, or the other two.
         combination: Option<Combination>, arg_max: Option<bool>, arg_last: Option<bool>,
-        team: i64, stride: i64, out: i64, taken: i64, batch: i64, split: bool, split_batches: i64,
+        team: i64, stride: i64, out: i64, taken: i64, batch: i64, split: bool, split_batches: i64, backwards: bool,
     }
 }
 
@@ -113,6 +113,7 @@ pub fn launch(step: Step, mut io: Emitter, entry: &'static str, kind: Reduction,
         batch,
         split,
         split_batches: SPLIT_BATCHES,
+        backwards: step.runs_backwards(),
     });
     io.size("outputs", outputs);
     io.size("length", length);

@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) ENTRY(PARAMETERS) {
     const Position share = parts == 1 ? io.length : ceil_div(ceil_div<Position>(io.length, parts), STEP) * STEP;
     const u32 part = blockIdx.x % parts;
     ROLLED for (Index tile = blockIdx.x / parts; tile < tiles; tile += gridDim.x) {
-        const Index output = (tile * TEAMS + team) * OUT;
+        const Index output = ((BACKWARDS ? tiles - 1 - tile : tile) * TEAMS + team) * OUT;
         const Position end = lesser<Position>(io.length, (part + 1) * share);
         States states;
         EACH(o, OUT) states[o] = nothing();
