@@ -1,6 +1,6 @@
 //! Refits the constants of the estimates. `scripts/fit` runs these two; neither is a test.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 use unstall_cuda::tune::{Bench, Way};
@@ -84,11 +84,12 @@ fn samples_file() -> String {
 
 /// Writes the card's architecture and multiprocessors, then `model size step nanoseconds configuration` for each timing.
 /// `UNSTALL_FIT_MODELS`, `UNSTALL_FIT_SIZES` and `UNSTALL_FIT_RANKS` may list what to time.
+/// Without a GPU it only fills the cache of kernels.
 #[test]
 #[ignore = "scripts/fit runs it"]
 fn measure() {
-    let (device, compiler) = (gpu().expect("there is a GPU"), compiler());
-    let target = &device.target();
+    let (device, compiler) = (gpu(), compiler());
+    let target = &device.map_or(Target::usual(90).unwrap(), |device| device.target());
     let mut lines = format!("{} {}\n", target.arch, target.multiprocessors);
     let (chosen, ranks) = (listed("UNSTALL_FIT_MODELS"), listed("UNSTALL_FIT_RANKS").unwrap_or(RANKS.into()));
     for (model, (graph, sizes, setup)) in models().iter().enumerate() {
@@ -112,6 +113,12 @@ fn measure() {
         };
         let all: Vec<_> = sizes.chunks(1).flat_map(|size| ranks.iter().map(move |&rank| (size, rank))).collect();
         let (ways, names): (Vec<_>, Vec<_>) = all.into_par_iter().map(way).unzip();
+        let Some(device) = device else {
+            let launches = ways.iter().flat_map(|way| &way.kernels).flat_map(|own| &own.launches);
+            let sources: HashSet<&str> = launches.map(|launch| launch.source.as_str()).collect();
+            compiler.compile(&Vec::from_iter(sources), target, None).unwrap();
+            continue;
+        };
         let timings = Bench { device, plan, target, compiler: &compiler }.measure(ways).unwrap();
         for ((size, names), timing) in names.into_iter().zip(timings) {
             let tasks = timing.expect("every size fits").tasks;

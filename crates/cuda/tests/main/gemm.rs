@@ -7,7 +7,7 @@ use unstall_ir::reference::testing::random_inputs;
 use unstall_ir::{DType, Dim, Graph, Op, Scalar, Tensor};
 
 use crate::gemm_graphs::*;
-use crate::harness::{Rig, Setup, Way, compile_everywhere, gpu, listing_of, wgmma_rig};
+use crate::harness::{Rig, Setup, Way, compile_everywhere, gpu, listing_of, sample_rig, wgmma_rig};
 
 fn calls<const N: usize>(graph: &Graph, names: [&str; N], sizes: &[[i64; N]]) -> Vec<Vec<Tensor>> {
     let call = |(seed, sizes): (usize, &[i64; N])| {
@@ -215,6 +215,20 @@ fn patches_serve_all_taps_at_any_depth() {
         }
     }
     check_tiles(&sequence(), "patch1x2x32*2", &calls(&sequence(), ["length"], &[[140], [12], [37], [38], [39]]));
+}
+
+#[test]
+fn large_tensors_are_read_backwards_and_evicted() {
+    let mut graph = Graph::default();
+    let length = graph.dimension("length", 1, 400_000, 400_000);
+    let mut x = graph.input("x", DType::F16, vec![1.into(), length, 64.into()]);
+    for (taps, groups) in [(1, 1), (3, 64), (3, 1), (1, 1), (1, 1)] {
+        x = convolve_groups(&mut graph, x, (64, groups), &[(taps, 1, 1, (taps / 2).into())], false);
+    }
+    graph.output("y", x);
+    let Some(mut rig) = sample_rig::<Gemm>(&Setup::fp16().plan(&graph), 2) else { return };
+    assert!(rig.program.listing.sources.iter().any(|source| source.contains("#define BACKWARDS true")));
+    rig.check(&graph, &calls(&graph, ["length"], &[[1], [700]]), Setup::fp16().tolerance);
 }
 
 #[test]

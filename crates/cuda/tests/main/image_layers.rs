@@ -19,9 +19,7 @@ fn add(g: &mut Graph, shape: Vec<Dim>, layer: impl FnOnce(&mut Graph, ValueId) -
 pub fn group_norms() -> Graph {
     let mut g = Graph::default();
     g.dimension("n", 1, 1, 1);
-    for (images, pixels, groups, group) in
-        [(2, 256, 32, 40), (2, 4096, 32, 10)]
-    {
+    for (images, pixels, groups, group) in [(2, 256, 32, 40), (2, 4096, 32, 10)] {
         let whole = shape![images, pixels, groups * group];
         add(&mut g, whole.clone(), |g, x| {
             let x = g.reshape(x, shape![whole[0], pixels, groups, group]);
@@ -44,11 +42,8 @@ pub fn narrow_convolutions() -> Graph {
     let mut g = Graph::default();
     g.dimension("n", 1, 1, 1);
     // The images, their extents and channels, then the columns, taps, stride and dilation.
-    let layers: [(i64, &[i64], _, _, _); 3] = [
-        (1, &[128_000], 32, 32, [11, 1, 3]),
-        (2, &[184, 320], 16, 16, [3, 1, 1]),
-        (32, &[56, 56], 64, 64, [3, 1, 1]),
-    ];
+    let layers: [(i64, &[i64], _, _, _); 3] =
+        [(1, &[128_000], 32, 32, [11, 1, 3]), (2, &[184, 320], 16, 16, [3, 1, 1]), (32, &[56, 56], 64, 64, [3, 1, 1])];
     for (images, extents, channels, columns, [taps, stride, dilation]) in layers {
         let windows: Vec<Window> = vec![(taps, stride, dilation, (taps / 2 * dilation).into()); extents.len()];
         let shape = [shape![images], extents.iter().map(|&size| size.into()).collect(), shape![channels]].concat();
@@ -60,9 +55,7 @@ pub fn narrow_convolutions() -> Graph {
 pub fn filters() -> Graph {
     let mut g = Graph::default();
     g.dimension("n", 1, 1, 1);
-    for (images, side, channels, taps, stride) in
-        [(32, 56, 96, 7, 1), (32, 14, 672, 5, 1)]
-    {
+    for (images, side, channels, taps, stride) in [(32, 56, 96, 7, 1), (32, 14, 672, 5, 1)] {
         depthwise::add_layer(&mut g, DType::F16, shape![images, side, side], channels, [taps, stride, 1]);
     }
     g
