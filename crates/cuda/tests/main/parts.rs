@@ -49,7 +49,7 @@ fn every_kind_of_tile() {
     let graph = feed_forward(DType::F32, 200, 100);
     let calls = [300, 0, 1, 65].map(|rows| random_inputs(&graph, &[("rows", rows)], 1));
     rigs(&graph).iter_mut().for_each(|rig| rig.check(&graph, &calls, TOLERANCE));
-    if let Some(mut rig) = wgmma_rig::<Gemm>(&Setup::fp32().plan(&graph), "128x160 128x64/3 64x96d 128x128p") {
+    if let Some(mut rig) = wgmma_rig::<Gemm>(&Setup::fp32().plan(&graph), "128x160 128x64/3 64x96 128x128p") {
         rig.check(&graph, &calls, TOLERANCE);
     }
 }

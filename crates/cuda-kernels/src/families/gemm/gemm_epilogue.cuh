@@ -28,7 +28,7 @@ struct Slab {
     Io::store_Weights by_run[2 * GROUPS];
     Io::store_Loads loads[2 * GROUPS];
 
-    DEVICE int row(int run) const { return rows[run % 2]; }
+    DEVICE int row(int run) const { return run % 2 == 0 ? rows[0] : rows[1]; }
     DEVICE int column(int run) const { return first_column + run / 2 * GROUP + threadIdx.x % 4 * RUN; }
     static DEVICE int stored(int column) { return column >> GATED; }
     DEVICE bool finishes(const Io& io, int run) const {

@@ -165,33 +165,35 @@ impl<'a> Problem<'a> {
         (stages, held, (held * stage + widened).max(4 * shape.m * shape.n * (shape.split - 1)))
     }
 
-    /// The tiles of the busiest multiprocessor, and the share of the others that is as busy.
-    fn turns(&self, epilogue: &Epilogue, shape: Shape) -> (i64, f64) {
-        let tiles = epilogue.tiles(|size| self.step.typical(size), shape.m, shape.n);
-        let multiprocessors = i64::from(self.step.target.multiprocessors);
-        let turns = (tiles - 1) / multiprocessors + 1;
-        (turns, tiles as f64 / turns as f64 / multiprocessors as f64)
+    /// Whether blocks start while the previous kernel ends. The first multiprocessors to have room then take as many as
+    /// fit, however many others stay idle.
+    fn crowds(&self) -> bool {
+        self.step.target.arch >= 90
     }
 
     /// By what the busiest multiprocessor has to do. The constants are fitted to an H100.
     pub fn nanoseconds(&self, epilogue: &Epilogue, shape: Shape) -> f64 {
-        let [m, n, split, parts] = [shape.m, shape.n, shape.split, self.parts].map(|number| number as f64);
-        let (turns, busy) = self.turns(epilogue, shape);
-        let (at_once, rounds) = (shape.resident.min(turns) as f64, ((turns - 1) / shape.resident + 1) as f64);
-        let share = turns as f64 / rounds;
+        let [m, n, split, parts, resident] =
+            [shape.m, shape.n, shape.split, self.parts, shape.resident].map(|number| number as f64);
+        let tiles = epilogue.tiles(|size| self.step.typical(size), shape.m, shape.n) as f64;
+        let even = tiles / f64::from(self.step.target.multiprocessors);
+        let (rounds, busy) = ((even / resident).ceil(), even / even.ceil());
+        // The tiles of one round.
+        let spread = even.ceil() / rounds;
+        let share = spread + if self.crowds() { fitted("mma_crowding", 0.84) * (resident - spread) } else { 0.0 };
 
-        // Arithmetic, the lines through shared memory, the loads of all blocks, one warp's way, and the loads' latency.
+        // Arithmetic, the lines through shared memory, the loads, one warp's way, and the loads' latency.
         let products = m * n * if self.parts > 1 { fitted("mma_parts", 3.2) } else { 1.0 };
         let loaded = m + n * self.column_bytes as f64 / LINE_BYTES as f64;
         let read = m * n * (parts / shape.warp_m as f64 + 1.0 / shape.warp_n as f64);
         let widening = if self.coded { fitted("mma_widened_column", 1.1) * n } else { 0.0 };
         let ahead = (self.stages(shape).0 - 1) as f64;
         let step = together([
-            share * (fitted("mma_product", 0.028) * products + widening),
-            share * (fitted("mma_read_line", 0.58) * read + fitted("mma_written_line", 0.58) * loaded),
-            share * busy * fitted("mma_cached_line", 1.5) * loaded,
-            fitted("mma_step", 90.0) + widening + fitted("mma_warp_product", 0.16) * products / shape.warps() as f64,
-            fitted("mma_latency", 600.0) / ahead,
+            share * (fitted("mma_product", 0.0294) * products + widening),
+            share * (fitted("mma_read_line", 0.322) * read + fitted("mma_written_line", 0.696) * loaded),
+            share * (fitted("mma_loaded_line", 1.07) + fitted("mma_cached_line", 0.133) * busy) * loaded,
+            fitted("mma_step", 135.0) + widening + fitted("mma_warp_product", 0.107) * products / shape.warps() as f64,
+            fitted("mma_latency", 864.0) / ahead,
         ]);
 
         let each = together([
@@ -199,13 +201,12 @@ impl<'a> Problem<'a> {
             fitted("mma_byte", 0.0048) * epilogue.bytes,
             fitted("mma_cached_byte", 0.018) * epilogue.bytes * busy,
         ]);
-        let late = if self.fetches_first(epilogue, shape) { 0.0 } else { fitted("mma_late_load", 400.0) };
-        let reduction = fitted("mma_sent_sum", 0.04) * m * n * (split - 1.0);
+        let late = if self.fetches_first(epilogue, shape) { 0.0 } else { fitted("mma_late_load", 900.0) };
+        let late = late + fitted("mma_held_sum", 9.0) * (shape.warp_m * shape.warp_n / 32) as f64;
+        let reduction = fitted("mma_sent_sum", 0.13) * m * n * (split - 1.0);
         let (multiply, finish) = (self.steps as f64 * step, share * (m * n * each + reduction));
-        let hidden = fitted("mma_overlap", 0.6) * (1.0 - 1.0 / at_once) * multiply.min(finish);
-        // A full multiprocessor leaves no room for the next kernel to start.
-        let start = if shape.resident <= turns { fitted("mma_full_start", 400.0) } else { 0.0 };
-        start + rounds * (fitted("mma_tile", 500.0) + multiply + finish + late - hidden)
+        let hidden = fitted("mma_overlap", 0.4) * (1.0 - 1.0 / resident) * multiply.min(finish);
+        rounds * (fitted("mma_tile", 347.0) + multiply + finish + late - hidden)
     }
 
     fn fetches_first(&self, epilogue: &Epilogue, shape: Shape) -> bool {
@@ -234,7 +235,8 @@ impl<'a> Problem<'a> {
         // After the products, the registers of the fragments are spare too.
         let spare = self.spare_registers(shape) + 2 * self.fragments(shape);
         epilogue.emit(&mut io, (n, split, 1), warp_n / GROUP, spare * 16 / warp_m);
-        let blocks = resident.min(self.turns(epilogue, shape).0) * i64::from(target.multiprocessors);
+        let blocks = resident * i64::from(target.multiprocessors);
+        let shared_bytes = shared_bytes.max(if self.crowds() { shared_room(target, resident + 1) + 1 } else { 0 });
         Launch {
             shared_bytes: shared_bytes as u32,
             max_blocks: epilogue.tiles(Dim::max_value, m, n).clamp(1, blocks) as u32,

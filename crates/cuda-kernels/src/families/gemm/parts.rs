@@ -19,8 +19,8 @@ const FEWEST_CHUNKS: i64 = 4;
 /// Parts take twice the weights' memory, so a model with more than this goes without.
 const MOST_MODEL_BYTES: u64 = 6 << 30;
 /// Tensor cores round towards zero, so a sum of many products comes out this much too small on average, with `wgmma` and
-/// with `mma.sync`. Over many layers that would outgrow the errors that have no sign.
-const SHORTFALLS: [f64; 2] = [8.3e-8, 3.5e-8];
+/// with `mma.sync`. Over many layers that would outgrow the errors that have no sign. Measured on an H100.
+const SHORTFALLS: [f64; 2] = [8.6e-8, 4.2e-8];
 /// What the parts of A take of a thread's registers with `wgmma`, beyond those that only its epilogue needs.
 pub const REGISTERS: i64 = 20;
 
@@ -93,11 +93,15 @@ pub fn wgmma(tile: Tile) -> Wgmma {
     Wgmma { a_in_registers: true, ..Wgmma::new(Multiplied::TF32, tile.n) }
 }
 
-/// The nanoseconds of a step's arithmetic. Between its products a warpgroup leaves the tensor cores to another, if there
-/// is one.
+/// Two blocks on a multiprocessor gain nothing, and took twice as long where they left others idle.
+pub fn suits(tile: Tile) -> bool {
+    !tile.overlaps() && tile.resident == 1
+}
+
+/// The nanoseconds of a step's arithmetic on an H100. Between its products a warpgroup leaves the tensor cores to the other,
+/// if there are two.
 pub fn step_nanoseconds(tile: Tile) -> f64 {
-    let (n, warpgroups) = (tile.n as f64, (tile.m / 64 * tile.blocks) as f64);
-    let own = fitted("parts_product", 3.05) * n;
-    (warpgroups * own).max(own + fitted("parts_pause", 140.0) + fitted("parts_added_column", 0.6) * n)
-        / tile.blocks as f64
+    let (n, warpgroups) = (tile.n as f64, (tile.m / 64) as f64);
+    let own = fitted("parts_turn", 40.0) + fitted("parts_product", 3.5) * n;
+    (warpgroups * own).max(own + fitted("parts_pause", 200.0) + fitted("parts_added_column", 0.6) * n)
 }

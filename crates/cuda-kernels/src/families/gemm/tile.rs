@@ -112,7 +112,8 @@ impl Tile {
             }
         }
         let least = |tile: &Self| if tile.shifts > 1 { 2 } else { 3 };
-        all.retain(|tile| weights.suit(tile.n) && (!tile.overlaps() || product.computes_anywhere() && !tile.parts));
+        all.retain(|tile| weights.suit(tile.n) && (!tile.overlaps() || product.computes_anywhere()));
+        all.retain(|&tile| !tile.parts || super::parts::suits(tile));
         all.retain(|tile| {
             tile.spare_registers(loading) + tile.overdraft() >= 0
                 && tile.stages(target, weights.steps(), loading).0 >= least(tile)
