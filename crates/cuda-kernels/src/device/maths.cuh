@@ -74,6 +74,11 @@ template <class T> DEVICE T op_shiftright(T a, T b) {
 }
 
 template <class T> DEVICE T op_sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+// Within a last bit, and without a division's branch, which would keep a thread's elements from overlapping.
+DEVICE f32 op_sigmoid(f32 x) {
+    asm("rcp.approx.f32 %0, %1;" : "=f"(x) : "f"(1.f + expf(-x)));
+    return x;
+}
 // By `erfc`, which does not cancel for a negative `x`.
 template <class T> DEVICE T op_gelu(T x) { return T(0.5) * x * erfc(x * T(-0.70710678118654752440)); }
 DEVICE f32 op_roundtof16(f32 x) { return unpack<f16>(pack2<f16>(x, x), false); }

@@ -17,23 +17,25 @@ pub(super) enum Rounding {
 }
 
 /// The parts in which one rounding error could change a result by a whole step. With `lenient`, the step to a
-/// neighbouring 8-bit code does not count.
+/// neighbouring 8-bit code does not count, nor does the bend of a leaky rectifier.
 pub(super) fn deciding_parts(exprs: &[&Expr], lenient: bool) -> HashSet<Expr> {
-    let mut quantising = HashSet::new();
+    let mut forgiving = HashSet::new();
     for expr in exprs.iter().filter(|_| lenient) {
         expr.visit(&mut |part| {
             if let Some((_, byte)) = looked_up(part) {
                 let is_recast = matches!(byte.kind(), Kind::Cast(code) if code.dtype() == DType::I8);
-                quantising.extend(part.kind().children().into_iter().chain([part]).chain(is_recast.then_some(byte)));
+                forgiving.extend(part.kind().children().into_iter().chain([part]).chain(is_recast.then_some(byte)));
             } else if let Some(saturation) = Saturation::of(part) {
-                quantising.extend(saturation.rounded().map(|rounded| rounded.whole).into_iter().chain([part]));
+                forgiving.extend(saturation.rounded().map(|rounded| rounded.whole).into_iter().chain([part]));
+            } else {
+                forgiving.extend(bend_of(part));
             }
         });
     }
     let mut pending: Vec<&Expr> = Vec::new();
     for expr in exprs {
         expr.visit(&mut |part| match part.kind() {
-            _ if quantising.contains(part) => {}
+            _ if forgiving.contains(part) => {}
             Kind::Unary(Unary::IsNan, _) => {}
             Kind::Unary(Unary::Floor | Unary::Ceil | Unary::Round | Unary::Sign, _)
             | Kind::Binary(Binary::Rem | Binary::Mod, ..) => pending.push(part),
@@ -98,4 +100,13 @@ pub(super) fn binary(op: Binary, dtype: DType, rounding: Rounding, a: &str, b: &
         _ => return format!("op_{}({a}, {b})", format!("{op:?}").to_lowercase()),
     };
     format!("{a} {infix} {b}")
+}
+
+/// The test of a leaky rectifier. Its sides meet at zero, so a rounding that changes the choice hardly changes the result.
+fn bend_of(part: &Expr) -> Option<&Expr> {
+    let Kind::Select(test, below, above) = part.kind() else { return None };
+    let (Kind::Binary(Binary::Less, x, zero), Kind::Binary(Binary::Mul, a, b)) = (test.kind(), below.kind()) else {
+        return None;
+    };
+    (zero.is(0.0) && above == x && (a == x || b == x)).then_some(test)
 }
