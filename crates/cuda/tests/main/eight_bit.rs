@@ -119,9 +119,13 @@ fn convolutions_of_integers_are_padded_with_the_zero_point() {
         let graph = convolution(dtype, sizes);
         check_on("mma", dtype, &graph, &images(&graph));
     }
-    for sizes in [[6, 6, 6, 1], [6, 20, 2, 2]] {
-        let graph = convolution(DType::U8, sizes);
-        check_on("conv", DType::U8, &graph, &images(&graph));
+    for (dtype, sizes, kernel) in [
+        (DType::U8, [6, 6, 6, 1], "depthwise"),
+        (DType::I8, [24, 24, 24, 2], "depthwise"),
+        (DType::U8, [6, 20, 2, 2], "conv"),
+    ] {
+        let graph = convolution(dtype, sizes);
+        check_on(kernel, dtype, &graph, &images(&graph));
     }
 }
 

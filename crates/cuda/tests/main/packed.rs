@@ -105,7 +105,7 @@ fn many_rows() {
 #[test]
 fn exact_weights_stay_quantised() {
     for (usual, kernel) in [(3, "gemm_stream"), (33, "matmul")] {
-        check_forms(Setup::fp32(), DType::F32, usual, &[INT4, FORMS[4], FORMS[6], E4M3], kernel);
+        check_forms(Setup::fp32(), DType::F32, usual, &[INT4, FORMS[4], FORMS[6], E4M3, FORMS[8]], kernel);
     }
 }
 

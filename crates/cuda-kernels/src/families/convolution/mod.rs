@@ -151,7 +151,8 @@ pub fn outputs_last(step: Step, io: &mut Emitter, filter: &Operand, dtype: DType
         let element = |position: usize| {
             let digits = extents.iter().zip(&strides).rev();
             let step = |(left, at), (extent, stride): (&i64, &i64)| (left / extent, at + left % extent * stride);
-            weights.get(digits.fold((position as i64, start), step).1 as usize)
+            let weight = weights.get(digits.fold((position as i64, start), step).1 as usize);
+            weight.cast(weights.dtype().computed(), dtype.computed())
         };
         Tensor::from_fn(dtype, vec![extents.iter().product::<i64>() as usize], element).bytes().to_vec()
     };

@@ -4,13 +4,40 @@
 // overlap. It loads each input of the tile once, and neighbouring threads take neighbouring channels.
 //
 // With AHEAD, lines are loaded that many before their turn, and those outside the image are skipped. The columns
-// outside it are the same in every line, so their registers stay zero.
+// outside it are the same in every line, so their registers stay blank.
+//
+// 8-bit integers are multiplied as floats too, less the code that pads them. Their sums start from WHOLE, beside which
+// every one is exact and lies in the low bits.
 
 constexpr int SPAN_Y = (TILE_Y - 1) * STRIDE_Y + TAPS_Y, SPAN_X = (TILE_X - 1) * STRIDE_X + TAPS_X;
 // A tile of one line uses each weight once, so a large filter need not be written out.
 constexpr int LINES_UNROLLED = TILE_Y > 1 || TAPS_Y * TAPS_X <= 49 ? SPAN_Y : 1;
 
 typedef Raw<Stored, WIDTH> Line[SPAN_X];
+constexpr bool CODES = sizeof(Stored) == 1;
+constexpr f32 WHOLE = 3 << 22;
+
+DEVICE void fill(Line& line, i32 padding) {
+    EACH(x, SPAN_X) EACH(i, (Raw<Stored, WIDTH>::WORDS)) line[x].words[i] = u8(padding) * 0x01010101u;
+}
+
+// A byte becomes the mantissa of a float, which spares the slow unit that converts.
+DEVICE f32 input_of(const Raw<Stored, WIDTH>& raw, int j, i32 padding) {
+    if constexpr (!CODES) return raw[j];
+    constexpr u32 FLIP = same<Stored, i8> ? 0x80 : 0;
+    const u32 bits = __byte_perm(raw.words[j / 4] ^ FLIP * 0x01010101u, 0x4b000000, 0x7440 + j % 4);
+    return __uint_as_float(bits) - f32((1 << 23) + i32(FLIP) + padding);
+}
+
+template <class Sums> DEVICE auto results_of(const Sums& sums) {
+    if constexpr (CODES) {
+        Pack<i32, WIDTH> whole;
+        EACH(j, WIDTH) whole[j] = __float_as_int(sums[j]) - __float_as_int(WHOLE);
+        return whole;
+    } else {
+        return sums;
+    }
+}
 
 // The first output of a tile along an axis.
 template <int TILE, int DILATION> DEVICE i32 first_of(u32 tile) {
@@ -21,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
     release_successor();
     Io io(ARGUMENTS);
     if (!io.wait()) return;
+    const i32 padding = io.padding()[0];
     ROLLED for (Index turn = blockIdx.x * THREADS + threadIdx.x; turn < io.items; turn += gridDim.x * THREADS) {
         const Index item = BACKWARDS ? io.items - 1 - turn : turn;
         const Index tile = io.by_packs.div(item), band = io.by_tiles_across.div(tile);
@@ -33,6 +61,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
                                      (i64(top) * io.line_stride + i64(left) * io.pixel_stride);
 
         Pack<f32, WIDTH> sums[TILE_Y][TILE_X] = {};
+        if constexpr (CODES) EACH(j, WIDTH) {
+            f32 start = WHOLE;
+            if (padding != 0) EACH(y, TAPS_Y) EACH(x, TAPS_X) start += padding * io.weight(y, x, channel)[j];
+            EACH(y, TILE_Y) EACH(x, TILE_X) sums[y][x][j] = start;
+        }
         const auto is_inside = [&](int line) { return u32(top + line * DILATION_Y) < u32(io.input_height); };
         const auto pixel = [&](int line, int x) {
             return corner + i64(line * DILATION_Y) * io.line_stride + i64(x * DILATION_X) * io.pixel_stride;
@@ -45,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
                 EACH(tap_x, TAPS_X) {
                     const auto weight = AHEAD ? weights[tap_y][tap_x] : io.weight(tap_y, tap_x, channel);
                     EACH(x, TILE_X) EACH(j, WIDTH) {
-                        sums[y][x][j] = fmaf(inputs[x * STRIDE_X + tap_x][j], weight[j], sums[y][x][j]);
+                        sums[y][x][j] = fmaf(input_of(inputs[x * STRIDE_X + tap_x], j, padding), weight[j], sums[y][x][j]);
                     }
                 }
             }
@@ -53,7 +86,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
 #if AHEAD
         u32 columns = 0;
         EACH(x, SPAN_X) columns |= u32(u32(left + x * DILATION_X) < u32(io.input_width)) << x;
-        Line inputs[AHEAD + 1] = {};
+        Line inputs[AHEAD + 1];
+        EACH(i, AHEAD + 1) fill(inputs[i], padding);
         EACH(line, SPAN_Y + AHEAD) {
             if (line < SPAN_Y) {
                 const u32 wanted = is_inside(line) ? columns : 0;
@@ -67,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
 #pragma unroll LINES_UNROLLED
         for (int line = 0; line < SPAN_Y; ++line) {
             const u32 width = is_inside(line) ? io.input_width : 0;
-            Line inputs = {};
+            Line inputs;
+            fill(inputs, padding);
             EACH(x, SPAN_X) if (u32(left + x * DILATION_X) < width) inputs[x] = load<WIDTH>(pixel(line, x));
             add(line, inputs);
         }
@@ -84,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
                 const i32 at_x = first_x + x * DILATION_X;
                 if (at_x >= io.width) break;
                 const auto weights = SHARES_WEIGHTS ? shared_weights : io.store_weights(picture, at_y, at_x, channel);
-                io.store_with(picture, at_y, at_x, channel, sums[y][x], weights, loads[x]);
+                io.store_with(picture, at_y, at_x, channel, results_of(sums[y][x]), weights, loads[x]);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Convolutions in one or two dimensions that filter each channel by itself.
 
-use unstall_ir::{Conv, DType, Dim, Kind as Part, Op, View};
-use unstall_rewrite::Place;
+use unstall_ir::{Conv, DType, Dim, Expr, Graph, Kind as Part, Node, Op, PackedMatrix, View};
+use unstall_rewrite::{Format, Place};
 
 use super::convolution::outputs_last;
 use crate::emit::{Emitter, Points, constants, index_of};
@@ -78,6 +78,16 @@ struct Problem<'a> {
     axes: [Axis; 2],
 }
 
+fn is_alone(node: &Node, conv: &Conv) -> bool {
+    let last = node.shape.len() - 1;
+    conv.groups > 1 && node.shape[last].is(conv.groups) && conv.filter.shape[last].is(1) && !conv.transposed
+}
+
+/// Whether the image is of integers, whose sums stay below 2^22.
+fn sums_exactly(conv: &Conv, dtype: DType) -> bool {
+    matches!(dtype, DType::U8 | DType::I8) && Dim::product(&conv.filter.shape[1..]).max_value() <= MAX_TAPS
+}
+
 impl<'a> Problem<'a> {
     fn of(step: Step<'a>) -> Option<Self> {
         let (node, Op::Conv(conv)) = (step.node(), &step.node().op) else { return None };
@@ -101,8 +111,9 @@ impl<'a> Problem<'a> {
             3 => [axis(0)?, axis(1)?],
             _ => return None,
         };
-        let alone = conv.groups > 1 && node.shape[last].is(conv.groups) && conv.filter.shape[last].is(1);
-        let suits = alone && !conv.transposed && image.strides[last].is(1) && conv.image.expr.dtype() == DType::F32;
+        let dtype = step.plan.graph.factor_type(&conv.image);
+        let suits =
+            is_alone(node, conv) && image.strides[last].is(1) && (dtype == DType::F32 || sums_exactly(conv, dtype));
         suits.then_some(Self { step, conv, image, axes })
     }
 
@@ -148,7 +159,7 @@ impl<'a> Problem<'a> {
         let (taps, outputs) = (self.axes[0].taps * self.axes[1].taps, own.tile[0] * own.tile[1]);
         let mut epilogue = 0;
         self.step.node().stores.iter().for_each(|store| store.expr.visit(&mut |_| epilogue += 1));
-        let each_input = if own.ahead > 0 { 2 } else { 3 } + if self.stored().is_narrow() { own.width } else { 0 };
+        let each_input = if own.ahead > 0 { 2 } else { 3 } + own.width * (2 / self.stored().size() as i64);
         60 + outputs * (8 + own.width * (taps + epilogue)) + self.inputs(own) * each_input + 2 * taps
     }
 
@@ -160,6 +171,16 @@ impl<'a> Problem<'a> {
 impl Family for Depthwise {
     const NAME: &'static str = "depthwise";
     const KIND: Kind = Kind::Special;
+
+    fn format(graph: &Graph, node: &Node, dtype: DType) -> Option<Format> {
+        let Op::Conv(conv) = &node.op else { return None };
+        (is_alone(node, conv) && sums_exactly(conv, dtype) && node.shape.len() <= 4).then_some(())?;
+        // Any other zero point would cost a pass for the sums of the windows.
+        let weights = PackedMatrix::of(graph, node);
+        let middle = |weights: &PackedMatrix| if weights.dtype() == DType::U8 { 128.0 } else { 0.0 };
+        let eight_bit = weights.is_none_or(|weights| weights.common_zero() == Some(middle(&weights)));
+        Some(Format { eight_bit, ..Format::default() })
+    }
 
     fn candidates(step: Step) -> Vec<Self> {
         let Some(problem) = Problem::of(step) else { return vec![] };
@@ -210,7 +231,8 @@ impl Family for Depthwise {
                 && part.axis_mask() & ((1 << last) - 1) != 0
         };
         let mut io = Emitter::new(step);
-        let filter = outputs_last(step, &mut io, &conv.filter, DType::F32).unwrap_or_else(|| conv.filter.expr.clone());
+        let filter =
+            outputs_last(step, &mut io, &conv.filter, DType::F32).unwrap_or_else(|| conv.filter.expr.cast(DType::F32));
         io.constants(Constants {
             stored: problem.stored(),
             index: index_of(&items),
@@ -229,6 +251,8 @@ impl Family for Depthwise {
             dilation_x: x.dilation,
         });
         io.pointer("image", image.value);
+        let padding = conv.padding.as_ref().map_or(Expr::number(DType::I32, 0.0), |own| own.expr.cast(DType::I32));
+        io.operand("padding", &padding, &Points::own(&[]), 1);
         for (name, size) in [("items", &items), ("offset", &image.offset), ("picture_stride", &image.strides[0])] {
             io.size(name, size);
         }

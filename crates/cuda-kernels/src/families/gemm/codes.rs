@@ -21,7 +21,7 @@ constants! {
 enum Levels {
     /// Counted from the middle code.
     Integers,
-    Table([f16; 16]),
+    Table([f32; 16]),
     E4m3,
     E5m2,
 }
@@ -41,9 +41,9 @@ pub struct Coding {
 impl Coding {
     pub fn of(matrix: &PackedMatrix, exact: bool) -> Option<Self> {
         let dtype = matrix.dtype();
-        let table = || Levels::Table(std::array::from_fn(|code| f16::from_f32(matrix.levels()[code])));
+        let table = || Levels::Table(std::array::from_fn(|code| matrix.levels()[code]));
         let levels = match dtype {
-            _ if matrix.table().is_some() => (dtype.bits() == 4 && !exact).then(table)?,
+            _ if matrix.table().is_some() => (dtype.bits() == 4).then(table)?,
             DType::Code(Code::F4E2M1) => table(),
             DType::Code(Code::F8E4M3Fn) => Levels::E4m3,
             DType::Code(Code::F8E5M2) => Levels::E5m2,
@@ -70,7 +70,7 @@ impl Coding {
     fn unit_and_reach(self) -> (f32, f32) {
         match self.levels {
             Levels::Integers => (1.0, (1 << (self.dtype.bits() - 1)) as f32),
-            Levels::Table(levels) => (1.0, levels.iter().fold(1.0, |most, level| level.to_f32().abs().max(most))),
+            Levels::Table(levels) => (1.0, levels.iter().fold(1.0, |most, level| level.abs().max(most))),
             Levels::E4m3 => (256.0, 2.0),
             // Few weights are near the end of this range, and their scale must stay a normal number.
             Levels::E5m2 => (1.0, 32768.0),
@@ -95,14 +95,15 @@ impl Coding {
             Levels::Table(levels) => ("Table".into(), levels),
             other => (format!("{other:?}"), Default::default()),
         };
-        let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| table[at % 4 * 4 + i].to_le_bytes()[at / 4]));
+        let bits = table.map(|level| if self.exact { level.to_bits() } else { f16::from_f32(level).to_bits().into() });
+        let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| bits[at % 4 * 4 + i].to_le_bytes()[at / 4]));
         io.constants(Constants {
             code_bits: self.dtype.bits(),
             scales: self.scales,
             offsets: self.offsets,
             exact: self.exact,
             levels: emit::Code(format!("Levels::{name}")),
-            table_bytes: (0..8).map(|at| word(at).into()).collect(),
+            table_bytes: (0..16).map(|at| word(at).into()).collect(),
         });
     }
 

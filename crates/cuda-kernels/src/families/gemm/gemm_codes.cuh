@@ -55,11 +55,11 @@ struct Quarter {
         if (EXACT && OFFSETS) lack = ((const u16*)(factors + RECORD_COLUMNS * SCALES * 4))[number / (4 / SCALES)];
     }
 
-    // The low or the high bytes of the levels of four codes.
-    static DEVICE u32 look_up(u32 four, bool high) {
+    // One of the bytes of the levels of four codes.
+    static DEVICE u32 look_up(u32 four, int byte) {
         constexpr u32 table[] = TABLE_BYTES;
-        const u32 first = __byte_perm(table[4 * high], table[4 * high + 1], four & 0x7777);
-        const u32 second = __byte_perm(table[4 * high + 2], table[4 * high + 3], four & 0x7777);
+        const u32 first = __byte_perm(table[4 * byte], table[4 * byte + 1], four & 0x7777);
+        const u32 second = __byte_perm(table[4 * byte + 2], table[4 * byte + 3], four & 0x7777);
         return __byte_perm(first, second, and_or(four >> 1, 0x4444, 0x3210));
     }
 
@@ -71,7 +71,7 @@ struct Quarter {
             return subtract_pair(placed, (exponent | 1 << (CODE_BITS - 1 + bit)) * BOTH);
         } else if constexpr (LEVELS == Levels::Table) {
             const u32 four = word >> pair / 2 * 16;
-            return __byte_perm(look_up(four, false), look_up(four, true), pair % 2 ? 0x7362 : 0x5140);
+            return __byte_perm(look_up(four, 0), look_up(four, 1), pair % 2 ? 0x7362 : 0x5140);
         } else {
             // Under the exponent of an f16, an E4M3 is 256 times too small, which its scale makes up for.
             const u32 high = word << (1 - pair) * 8;
@@ -83,6 +83,15 @@ struct Quarter {
     // Weights `4 * part` to `4 * part + 3`, given their word of the codes.
     DEVICE Pack<f32, 4> exact(u32 word, int part) const {
         Pack<f32, 4> weights;
+        if constexpr (LEVELS == Levels::Table) {
+            const u32 four = word >> part % 2 * 16;
+            EACH(i, 4) {
+                const u32 pick = i < 2 ? 0x5140 : 0x7362, low = __byte_perm(look_up(four, 0), look_up(four, 1), pick);
+                const u32 high = __byte_perm(look_up(four, 2), look_up(four, 3), pick);
+                weights[i] = __uint_as_float(__byte_perm(low, high, i % 2 ? 0x7632 : 0x5410)) * __uint_as_float(factor);
+            }
+            return weights;
+        }
         EACH(i, 2) {
             u32 pair = levels(word, 2 * part % PAIRS + i);
             if (OFFSETS) pair = fma_pair(pair, 0x3c00 * BOTH, lack * BOTH);
