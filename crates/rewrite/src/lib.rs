@@ -29,7 +29,7 @@ pub use operands::{Format, Formats};
 pub use places::{Place, Plan};
 pub use products::Product;
 use products::Reasons;
-pub use quantised::Quantiser;
+pub use quantised::{Quantiser, ends_of};
 use unstall_ir::{DType, Graph, Verifier};
 pub use work::Work;
 

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use unstall_ir::{DType, ValueId};
 
 use super::lane_size;
-use super::lanes::{Shape, View};
+use super::lanes::{Shape, View, quantiser};
 use crate::memory::Span;
 use crate::real::{Element, read_strided, wide};
 
@@ -153,6 +153,28 @@ impl Access {
                 DType::U64 | DType::I64 | DType::F64 => at.load_plain(shape, out, |x: i64| x),
             }
             View::dense(out, shape)
+        }
+    }
+
+    /// Stores the 8-bit codes of floats, with one zero point.
+    ///
+    /// # Safety
+    ///
+    /// As for `store`.
+    pub unsafe fn store_codes(
+        &self,
+        spans: &[Span],
+        views: &[View],
+        (first, shape): (usize, Shape),
+        [from, zero]: [View; 2],
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (at, zero, code) = (self.positions(spans, views, first), zero.at(0, 0), quantiser(self.dtype));
+            wide(
+                #[inline(always)]
+                || at.store(shape, from, move |x| code(x, zero) as u8),
+            )
         }
     }
 

@@ -8,12 +8,11 @@ use std::collections::HashMap;
 use unstall_ir::{
     Atom, Binary, DType, Dim, Expr, Function as SizeFunction, Graph, Kind, Operand, Store, Term, Unary, ValueId,
 };
-use unstall_rewrite::Quantiser;
 
 use super::access::Access;
 use super::lanes::Function;
 use super::order::Indices;
-use super::patterns::{addend_of_sums, gelu_of};
+use super::patterns::{addend_of_sums, byte_quantiser, gelu_of, scaled_sums};
 use super::{CHUNK, Formula, Instruction, Uniform, lane_size};
 
 /// How a formula walks its shape.
@@ -75,10 +74,7 @@ impl Formula {
                 compiler.push(Instruction::Check { index, extent, needed, place: place.clone() }, 0);
             }
         }
-        for store in stores {
-            let (from, access) = (compiler.expr(&store.expr), compiler.access(store.value, &store.offset, None));
-            compiler.push(Instruction::Store(access, from), 0);
-        }
+        stores.iter().for_each(|store| compiler.store(store));
         if let Some(expr) = operand {
             let from = compiler.expr(expr);
             compiler.push(Instruction::Give(from, lane_size(expr.dtype())), 0);
@@ -271,6 +267,23 @@ impl Compiler<'_> {
         Access { value, dtype: self.graph[value].dtype, base, slope: self.dim(&slope) }
     }
 
+    fn store(&mut self, Store { value, offset, expr }: &Store) {
+        let is_uniform = |zero: &Expr| zero.axis_mask() == 0 && !zero.any(|part| *part.kind() == Kind::Result);
+        let codes =
+            byte_quantiser(expr).filter(|(dtype, [_, zero])| self.graph[*value].dtype == *dtype && is_uniform(zero));
+        let instruction = match codes.filter(|_| self.uses[expr] == 1) {
+            Some((_, parts)) => {
+                let from = parts.map(|part| self.expr(&part));
+                Instruction::StoreCodes(self.access(*value, offset, None), from)
+            }
+            None => {
+                let from = self.expr(expr);
+                Instruction::Store(self.access(*value, offset, None), from)
+            }
+        };
+        self.push(instruction, 0);
+    }
+
     fn expr(&mut self, expr: &Expr) -> usize {
         let (key, dtype) = (Key::Expr(expr.clone()), expr.dtype());
         if let Some(&register) = self.known.get(&key) {
@@ -313,12 +326,15 @@ impl Compiler<'_> {
             let x = self.expr(x);
             return Some(self.apply(Function::Unary(Unary::Gelu, DType::F32), &[x]));
         }
-        if let Some(Quantiser { ratio, dtype, zero }) = Quantiser::of(expr)
-            && dtype.is_integer()
-            && ratio.dtype() == DType::F32
-        {
-            let arguments = [&ratio, &zero.unwrap_or_else(|| ratio.like(0.0))].map(|part| self.expr(part));
+        if let Some((dtype, parts)) = byte_quantiser(expr) {
+            let arguments = parts.map(|part| self.expr(&part));
             return Some(self.apply(Function::Quantise(dtype), &arguments));
+        }
+        if let Some((product, parts)) = scaled_sums(expr)
+            && self.uses.get(product) == Some(&1)
+        {
+            let arguments = parts.map(|part| self.expr(part));
+            return Some(self.apply(Function::Affine, &arguments));
         }
         let (Kind::Cast(sum), DType::F32) = (expr.kind(), expr.dtype()) else { return None };
         let addend = addend_of_sums(sum).filter(|_| sum.dtype() == DType::I32)?;

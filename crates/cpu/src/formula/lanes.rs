@@ -160,6 +160,8 @@ pub enum Function {
     Select(DType),
     /// Rounds the `F32` `a`, adds `b`, and saturates at the limits of an 8-bit integer.
     Quantise(DType),
+    /// `a * b + c` on `F32`, with both roundings.
+    Affine,
     /// `a * b + c` on sizes, where `a` is uniform.
     MulAdd,
     /// Division of sizes, and its remainder.
@@ -183,6 +185,7 @@ impl Function {
             Self::Unary(op, dtype) => lane_size(op.result(dtype)),
             Self::Binary(op, dtype) => lane_size(op.result(dtype)),
             Self::Cast(_, dtype) | Self::Select(dtype) => lane_size(dtype),
+            Self::Affine => 4,
             Self::Quantise(_) | Self::MulAdd | Self::FloorDiv | Self::FloorRem | Self::Wrap => 8,
         }
     }
@@ -223,18 +226,16 @@ impl Function {
                 ),
                 Self::Select(_) => work.select::<u64>(),
                 Self::Quantise(dtype) => {
-                    let (least, most) = if dtype == DType::U8 { (0.0, 255.0) } else { (-128.0, 127.0) };
-                    let code = |x: f32, zero: f32| {
-                        let whole = x.round_ties_even() + zero;
-                        let whole = if whole.is_nan() { 0.0 } else { whole };
-                        let whole = if whole < least { least } else { whole };
-                        i64::from((if whole > most { most } else { whole }).to_int_unchecked::<i32>())
-                    };
+                    let code = quantiser(dtype);
                     wide(
                         #[inline(always)]
-                        || work.zip(code),
+                        || work.zip(|x, zero| i64::from(code(x, zero))),
                     )
                 }
+                Self::Affine => wide(
+                    #[inline(always)]
+                    || work.affine(),
+                ),
                 Self::MulAdd => {
                     let ([a, b, c], factor) = (work.views, work.views[0].at::<i64>(0, 0));
                     Work { views: [b, c, a], ..*work }.zip(|b: i64, c: i64| factor.wrapping_mul(b).wrapping_add(c));
@@ -247,6 +248,19 @@ impl Function {
                 }),
             }
         }
+    }
+}
+
+/// What `Function::Quantise` does to one lane.
+#[inline(always)]
+pub fn quantiser(dtype: DType) -> impl Fn(f32, f32) -> i32 + Copy {
+    let (least, most) = if dtype == DType::U8 { (0.0, 255.0) } else { (-128.0, 127.0) };
+    move |x: f32, zero: f32| {
+        let whole = x.round_ties_even() + zero;
+        let whole = if whole.is_nan() { 0.0 } else { whole };
+        let whole = if whole < least { least } else { whole };
+        // SAFETY: it is a number within the range of a byte.
+        unsafe { (if whole > most { most } else { whole }).to_int_unchecked() }
     }
 }
 
@@ -295,6 +309,28 @@ impl Work {
                     out.zip(self.input(1, row)).for_each(|(out, &b)| *out = f(a, b));
                 } else {
                     out.zip(self.input(0, row)).zip(self.input(1, row)).for_each(|((out, &a), &b)| *out = f(a, b));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn affine(&self) {
+        let [a, b, c] = self.views;
+        for row in 0..self.rows {
+            // SAFETY: the caller's promise. Only the views that vary along the columns are read as rows.
+            unsafe {
+                let out = self.output::<f32>(row).iter_mut().enumerate();
+                let lane = |view: View, step: usize, column: usize| *view.row::<f32>(row).add(column * step);
+                match [a.step, b.step, c.step] {
+                    [1, 1, 1] => out.for_each(|(at, out)| *out = lane(a, 1, at) * lane(b, 1, at) + lane(c, 1, at)),
+                    [1, 0, 1] => {
+                        let factor = lane(b, 0, 0);
+                        out.for_each(|(at, out)| *out = lane(a, 1, at) * factor + lane(c, 1, at))
+                    }
+                    _ => out.for_each(|(at, out)| {
+                        *out = a.at::<f32>(row, at) * b.at::<f32>(row, at) + c.at::<f32>(row, at)
+                    }),
                 }
             }
         }

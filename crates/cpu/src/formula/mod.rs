@@ -59,6 +59,8 @@ enum Instruction {
         place: Arc<str>,
     },
     Store(Access, usize),
+    /// `Function::Quantise` with a uniform zero point, straight into a value.
+    StoreCodes(Access, [usize; 2]),
     /// Copies a register with lanes of the given size to the caller's data.
     Give(usize, usize),
 }
@@ -269,6 +271,10 @@ impl Runner<'_> {
                     }
                     Instruction::Store(access, from) => {
                         access.store(self.spans, views, (first.1, shape), views[*from]);
+                        continue;
+                    }
+                    Instruction::StoreCodes(access, from) => {
+                        access.store_codes(self.spans, views, (first.1, shape), from.map(|from| views[from]));
                         continue;
                     }
                     Instruction::Give(from, lane) => {

@@ -3,6 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, SQRT_2};
 
 use unstall_ir::{Binary, DType, Expr, Kind, Unary};
+use unstall_rewrite::Quantiser;
 
 /// What an expression adds to the result, if that is all it does.
 pub fn addend_of_sums(expr: &Expr) -> Option<Expr> {
@@ -13,6 +14,23 @@ pub fn addend_of_sums(expr: &Expr) -> Option<Expr> {
         }
         _ => None,
     }
+}
+
+/// The type, the ratio and the zero point of a quantiser from `F32` to 8-bit integers.
+pub fn byte_quantiser(expr: &Expr) -> Option<(DType, [Expr; 2])> {
+    let Quantiser { ratio, dtype, zero } = Quantiser::of(expr)?;
+    let zero = zero.unwrap_or_else(|| ratio.like(0.0));
+    (dtype.is_integer() && ratio.dtype() == DType::F32).then_some((dtype, [ratio, zero]))
+}
+
+/// Of sums of integers as floats, times a scale, plus a bias for each column: the product, and those three.
+pub fn scaled_sums(expr: &Expr) -> Option<(&Expr, [&Expr; 3])> {
+    either_way(expr, Binary::Add).into_iter().find_map(|(product, bias)| {
+        let Kind::Binary(Binary::Mul, floats, scale) = product.kind() else { return None };
+        let Kind::Cast(sums) = floats.kind() else { return None };
+        let suits = (sums.dtype(), floats.dtype()) == (DType::I32, DType::F32) && bias.axis_mask() != 0;
+        (suits && addend_of_sums(sums).is_some()).then_some((product, [floats, scale, bias]))
+    })
 }
 
 /// Both orders of the sides of an operation.

@@ -2,6 +2,7 @@
 
 mod attention;
 mod count;
+mod ends;
 mod exchange;
 mod fourier;
 mod image;
@@ -50,7 +51,10 @@ pub fn compile(graph: &Graph, node: &Node, weights: &Weights) -> Result<Box<dyn 
     Ok(match &node.op {
         Op::Map | Op::LoopStart { .. } | Op::LoopEnd => Box::new(map::Map::new(graph, node)),
         Op::Check { holds, message } => Box::new(count::Check { holds: holds.clone(), message: message.clone() }),
-        Op::Reduce { kind, input } => Box::new(reduce::Reduce::new(graph, node, *kind, input)),
+        Op::Reduce { kind, input } => match unstall_rewrite::ends_of(node) {
+            Some(numbers) => Box::new(ends::Ends::new(graph, node, &numbers)),
+            None => Box::new(reduce::Reduce::new(graph, node, *kind, input)),
+        },
         Op::Norm { kind, axes, input } => Box::new(norm::Norm::new(graph, node, *kind, *axes, input)),
         Op::Scan { kind, input } => Box::new(scan::Scan::new(graph, node, *kind, input)),
         Op::Fourier { real, imaginary, inverse } => {

@@ -1,7 +1,9 @@
 //! Products of 8-bit integers, and of floats with packed weights.
 
 use unstall_ir::reference::{self, testing};
-use unstall_ir::{Blocks, Code, Conv, DType, Dim, Encoding, Graph, Op, Operand, Scalar, Tensor, ValueId};
+use unstall_ir::{
+    Blocks, Code, Combine, Conv, DType, Dim, Encoding, Expr, Graph, Op, Operand, Reduction, Scalar, Tensor, ValueId,
+};
 use unstall_rewrite::{Options, plan};
 
 use crate::harness::{Rig, check, dims};
@@ -105,5 +107,23 @@ fn packed_weights_give_what_their_floats_do() {
         times(&mut g, DType::F32, x, b);
         assert!(unstall_cpu::packed(&plan(g.clone(), &Options::default()).unwrap(), 0).is_some(), "{dtype}");
         check(&g, &[[0], [1], [4], [5], [20]], 1e-5);
+    }
+}
+
+#[test]
+fn both_ends_of_a_range() {
+    let mut g = Graph::default();
+    let n = g.dimension("n", 0, 8, 20_000);
+    let x = g.input("x", DType::F32, vec![n.clone()]);
+    let input = Operand::new(vec![2.into(), n], |at| {
+        g.at(x, &at[1..]) * Expr::size(Dim::from(1) - &at[0] * 2).cast(DType::F32)
+    });
+    let ends = g.compute(DType::F32, vec![2.into()], Op::Reduce { kind: Reduction::Combine(Combine::Max), input });
+    g.output("ends", ends);
+    let mut rig = Rig::new(plan(g.clone(), &Options::default()).unwrap());
+    let long: Vec<f32> = (0..17_000).map(|at| (at as f32).sin() * at as f32).collect();
+    for numbers in [&long[..], &[], &[3.0, 2.0], &[-3.0, f32::NEG_INFINITY], &[1.0, f32::NAN], &[-f32::NAN, 1.0]] {
+        let inputs = [Tensor::from_f32(vec![numbers.len()], numbers)];
+        testing::compare_all(&rig.run(&inputs).unwrap(), &reference::run(&g, &inputs).unwrap(), 0.0).unwrap();
     }
 }

@@ -1,6 +1,6 @@
 //! The expressions that convert between floats and 8-bit codes.
 
-use unstall_ir::{Binary, DType, Expr, Graph, Kind, Minifloat, Unary};
+use unstall_ir::{Binary, Combine, DType, Expr, Graph, Kind, Minifloat, Node, Op, Operand, Reduction, Unary};
 
 pub fn sides(expr: &Expr, wanted: Binary) -> Option<(&Expr, &Expr)> {
     match expr.kind() {
@@ -143,4 +143,14 @@ impl Quantiser {
             && first.zero_code().is_some()
             && first.scale.iter().all(is_usual)
     }
+}
+
+/// The `F32` numbers whose greatest and whose greatest negative a node finds, as for a dynamic quantiser.
+pub fn ends_of(node: &Node) -> Option<Operand> {
+    let Op::Reduce { kind: Reduction::Combine(Combine::Max), input } = &node.op else { return None };
+    (node.shape == [2.into()] && input.expr.dtype() == DType::F32).then_some(())?;
+    let [numbers, negatives] = [0, 1].map(|end| {
+        Operand::new(input.shape[1..].to_vec(), |axes| input.expr.substitute(&[&[end.into()], axes].concat()))
+    });
+    (negatives.expr == &numbers.expr * numbers.expr.like(-1.0)).then_some(numbers)
 }

@@ -10,7 +10,7 @@ mod weights;
 
 pub use activations::read_codes;
 pub use epilogues::shorten_epilogues;
-pub use forms::{Dequantiser, Quantiser};
+pub use forms::{Dequantiser, Quantiser, ends_of};
 pub use products::multiply_codes;
 pub use tables::look_up_codes;
 pub use trips::{cancel_round_trips, pool_codes};

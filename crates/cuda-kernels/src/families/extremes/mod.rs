@@ -2,7 +2,8 @@
 //!
 //! It is no family with candidates: it adds a launch to whichever choice runs the step before the reduction.
 
-use unstall_ir::{Combine, DType, Dim, Expr, Kind, Op, Reduction, ValueId};
+use unstall_ir::{Dim, Op, ValueId};
+use unstall_rewrite::ends_of;
 
 use crate::Step;
 use crate::emit::{Emitter, Points, constants};
@@ -19,22 +20,17 @@ constants! {
 /// The value whose greatest number and greatest negative the step finds, if the step before it stores all of that.
 fn reduced(step: Step) -> Option<ValueId> {
     let (graph, node) = (&step.plan.graph, step.plan.graph.nodes.get(step.index)?);
-    let Op::Reduce { kind: Reduction::Combine(Combine::Max), input } = &node.op else { return None };
-    let ([ends], [_, length]) = (&node.shape[..], &input.shape[..]) else { return None };
-    let at = Dim::axis(1, length);
-    let [numbers, negatives] = [0, 1].map(|end| input.expr.substitute(&[end.into(), at.clone()]));
-    let &Kind::Load { value, .. } = numbers.kind() else { return None };
-    let is_range = ends.is(2)
-        && numbers == Expr::load(value, DType::F32, at, None)
-        && negatives == &numbers * numbers.like(-1.0)
-        && *length == graph[value].elements();
+    let numbers = ends_of(node)?;
+    let view = numbers.view()?;
+    let (value, is_dense) = (view.value, view.offset.is(0) && view.strides == Dim::strides(&numbers.shape));
+    let is_whole = is_dense && Dim::product(&numbers.shape) == graph[value].elements();
     let writer = &graph.nodes[step.index.checked_sub(1)?];
     let follows = (writer.op.matrices() > 0 || matches!(writer.op, Op::Map | Op::Norm { .. } | Op::Reduce { .. }))
         && writer.writes().contains(&value)
         && !step.plan.exists_before(value, step.index - 1)
         && !graph.is_state(value)
         && (&writer.when, writer.sized_on_device()) == (&node.when, node.sized_on_device());
-    (is_range && follows).then_some(value)
+    (is_whole && follows).then_some(value)
 }
 
 /// The launches that `emit` gives for a step, and with them the reduction after their last step if it is a range.
