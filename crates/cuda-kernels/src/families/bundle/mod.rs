@@ -153,10 +153,10 @@ impl<'a> Member<'a> {
 /// The points of a map by the rows of the norm before it, if each reads only what its own row wrote.
 fn within_rows(norm: &Node, rows: &Points, map: &Node) -> Option<Points> {
     let ([store], [count, length]) = (&norm.stores[..], &rows.shape[..]) else { return None };
+    (map.op == Op::Map).then_some(())?;
     let split = (0..=map.shape.len()).find(|&split| Dim::product(&map.shape[..split]) == *count)?;
     let points = Points::merged(&map.shape, [0..split, split..map.shape.len()]);
-    let mut suits = map.op == Op::Map
-        && points.shape[1].as_const().is_some_and(|width| (1..=MOST_LENGTH).contains(&width))
+    let mut suits = points.shape[1].as_const().is_some_and(|width| (1..=MOST_LENGTH).contains(&width))
         && store.offset.substitute(&rows.index) == Dim::dense_offset(&rows.shape)
         && map.writes().iter().all(|value| *value != store.value && !norm.reads().contains(value));
     let mut check = |part: &Expr| {
