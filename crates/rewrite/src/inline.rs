@@ -136,7 +136,10 @@ impl Inliner {
         // Codes are less to store than the floats that they are made from.
         let feeds_maps = || readers.iter().all(|&reader| graph.nodes[reader].op == Op::Map);
         let shrinks = || !(self.from_bytes[value.index()] && feeds_maps());
-        if Quantiser::of(expr).is_some() && Dim::product(&node.shape).max_value() > TINY && shrinks() {
+        // The parts of a concatenation are quantised by their producers, each by itself.
+        let joins = || matches!(expr.kind(), Kind::Select(..)) && expr.any(|part| Quantiser::of(part).is_some());
+        let stays = if Quantiser::of(expr).is_some() { shrinks() } else { !feeds_maps() && joins() };
+        if stays && Dim::product(&node.shape).max_value() > TINY {
             return vec![];
         }
         let changes = self.uses.changes(graph, node);

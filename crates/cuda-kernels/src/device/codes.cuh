@@ -94,10 +94,16 @@ template <class T, bool NEAREST, int W> DEVICE auto saturated_pack(const Pack<f3
     return raw;
 }
 
-// An entry of a table of 256 weights. It starts at a multiple of that, so the byte is the address's lowest.
-template <class T> DEVICE T look_up(const T* table, u8 byte) {
+// Has a warp bring a table of 256 bytes into the nearest cache. The result is for `look_up`.
+DEVICE u32 touch(const void* table) { return ((const u32*)table)[threadIdx.x % 8 * 8]; }
+
+// An entry of such a table. It starts at a multiple of 256, so the byte is the address's lowest. What was `touched` goes
+// there first, only so that the compiler keeps its load.
+template <class T> DEVICE T look_up(const T* table, u32 touched, u8 byte) {
+    u32 low = u32(u64(table));
+    asm("prmt.b32 %0, %0, %1, 0x3214;" : "+r"(low) : "r"(touched));
     u64 at;
-    asm("{ .reg .b32 l, h; mov.b64 {l, h}, %1; prmt.b32 l, l, %2, 0x3214; mov.b64 %0, {l, h}; }"
-        : "=l"(at) : "l"(table), "r"(u32(byte)));
+    asm("{ .reg .b32 l; prmt.b32 l, %1, %3, 0x3214; mov.b64 %0, {l, %2}; }"
+        : "=l"(at) : "r"(low), "r"(u32(u64(table) >> 32)), "r"(u32(byte)));
     return T(__ldg((const u8*)at));
 }

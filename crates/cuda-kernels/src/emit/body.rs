@@ -1,7 +1,7 @@
 //! Expressions as straight-line C++ over a pack of lanes. A `Select` masks its sides' loads and checks; it does not
 //! branch, so all of a function's loads can be in flight at once.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use unstall_ir::{Atom, Binary, DType, Dim, Expr, Kind, Store, Unary, ValueId};
 use unstall_rewrite::Place;
@@ -47,6 +47,8 @@ pub(super) struct Body<'e, 'a> {
     dims: HashMap<Dim, String>,
     values: HashMap<(Expr, usize), Text>,
     deciding: &'e HashSet<Expr>,
+    /// Those that the function's loads have touched.
+    tables: Vec<ValueId>,
 }
 
 impl<'e, 'a> Body<'e, 'a> {
@@ -58,8 +60,8 @@ impl<'e, 'a> Body<'e, 'a> {
             lanes = "lanes";
         }
         let masks = vec![Mask { parent: None, lanes: lanes.into(), any: "true".into(), uniform: ROOT }];
-        let (narrowed, dims, values) = Default::default();
-        Self { emitter, width, rank: shape.len(), code, names: 0, masks, narrowed, dims, values, deciding }
+        let (narrowed, dims, values, tables) = Default::default();
+        Self { emitter, width, rank: shape.len(), code, names: 0, masks, narrowed, dims, values, deciding, tables }
     }
 
     /// Writes a function of `exprs` and its three parts: see `Emitter::operand`.
@@ -90,7 +92,7 @@ impl<'e, 'a> Body<'e, 'a> {
             }
         });
         let deciding = operations::deciding_parts(exprs, emitter.fast && emitter.step.plan.narrowed);
-        let mut fetched = Vec::new();
+        let (mut fetched, tables) = (Vec::new(), tables_of(emitter, exprs));
         let mut text = String::new();
         for (title, parts) in [("Weights", weights), ("Loads", loads)] {
             let (mut body, mut fields, part_name) =
@@ -104,6 +106,11 @@ impl<'e, 'a> Body<'e, 'a> {
                 let code = format!("{part_name}.x{i}{}", load.element);
                 fetched.push((early, Text { varies: load.varies(), code }));
             }
+            for (number, &table) in tables.iter().enumerate().filter(|_| title == "Loads") {
+                fields += &format!(" u32 touched{number};");
+                let table = body.emitter.pointer_text(table);
+                body.line(format!("out.touched{number} = touch({table});"));
+            }
             text += &format!(
                 "    struct {name}_{title} {{{fields} }};\n    \
                  DEVICE {name}_{title} {name}_{part_name}({declared}) const {{\n        \
@@ -112,7 +119,7 @@ impl<'e, 'a> Body<'e, 'a> {
             );
         }
 
-        let mut body = Body::new(emitter, shape, width, &deciding);
+        let mut body = Body { tables, ..Body::new(emitter, shape, width, &deciding) };
         for (early, text) in fetched {
             let mask = body.mask_under(&early.conditions);
             body.values.insert((early.load.clone(), mask), text);
@@ -238,11 +245,10 @@ impl<'e, 'a> Body<'e, 'a> {
         }
         let dtype = expr.dtype();
         if let Some((table, byte)) = looked_up(expr)
-            && is_weight(self.emitter, table)
-            && self.emitter.step.plan.graph[table].elements().is(256)
+            && let Some(number) = self.tables.iter().position(|&known| known == table)
         {
             let (table, byte) = (self.emitter.pointer_text(table), self.value(byte, mask));
-            return self.bind(dtype, format!("look_up({table}, {})", byte.code), byte.varies);
+            return self.bind(dtype, format!("look_up({table}, loads.touched{number}, {})", byte.code), byte.varies);
         }
         let rounding = match dtype {
             _ if self.emitter.exact || self.deciding.contains(expr) => Rounding::Exact,
@@ -478,6 +484,14 @@ impl<'a> Scope<'a> for Body<'_, 'a> {
 
 fn declared_indices(shape: &[Dim]) -> String {
     shape.iter().enumerate().map(|(i, n)| format!("{} at{i}", index_type(n))).collect::<Vec<_>>().join(", ")
+}
+
+/// The weights that have an entry for each byte, and that the expressions look bytes up in.
+fn tables_of(emitter: &Emitter, exprs: &[&Expr]) -> Vec<ValueId> {
+    let mut tables = BTreeSet::new();
+    exprs.iter().for_each(|expr| expr.visit(&mut |part| tables.extend(looked_up(part).map(|(table, _)| table))));
+    let is_whole = |&table: &ValueId| is_weight(emitter, table) && emitter.step.plan.graph[table].elements().is(256);
+    tables.into_iter().filter(is_whole).collect()
 }
 
 fn is_weight(emitter: &Emitter, value: ValueId) -> bool {

@@ -88,7 +88,7 @@ impl Epilogue {
         for part in parts {
             match part.kind() {
                 Kind::Load { value, .. } if Some(*value) == other => {}
-                Kind::Load { .. } if looked_up(part).is_some() => instructions += 3,
+                Kind::Load { .. } if looked_up(part).is_some() => (instructions, words) = (instructions + 3, words + 1),
                 Kind::Load { value, offset, indirect } => {
                     let (size, axes) = (graph[*value].dtype.size(), part.axis_mask());
                     let run_words = if axes >> last == 0 { 1 } else { (size * RUN / sums).div_ceil(4) };
