@@ -5,7 +5,7 @@ use unstall_cuda_kernels::launch::Target;
 use unstall_ir::reference::testing;
 use unstall_ir::{Attention, Binary, DType, Dim, Expr, Graph, Op, Operand, Range, Scalar, Source, Tensor, Zeroed};
 
-use crate::harness::{Setup, wgmma_rig};
+use crate::harness::{Rig, Setup, compile_everywhere, gpu, listing_of, wgmma_rig};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mask {
@@ -263,9 +263,22 @@ fn the_exact_kernel_takes_any_depth_and_layout() {
 
 #[test]
 fn tensor_cores_have_the_accuracy_and_the_range_of_f32() {
-    let setup = Setup::fp32().tolerance(3e-6);
+    let check = |graph: &Graph, [queries, keys]: [i64; 2], calls: &[Vec<Tensor>]| {
+        let (plan, name) =
+            (Setup::fp32().plan(graph), format!("Division{{queries:{queries},groups:1,keys:{keys},split:None}}"));
+        let listing = |card: &Target| match card.gains_by_parts() {
+            true => listing_of::<Heads>(&plan, card, &name),
+            false => Setup::fp32().listing(&plan, card),
+        };
+        compile_everywhere(listing);
+        for (device, setup) in
+            gpu().into_iter().flat_map(|device| [(device, Setup::fp32()), (device, Setup::fp32().mma())])
+        {
+            Rig::new(device, listing(&setup.target(&device.target()))).check(graph, calls, 3e-6);
+        }
+    };
     let odd = Case { depths: (20, 37), shared: true, mask: Mask::Causal, zeroed: Zeroed::Masked, ..PLAIN };
-    odd.check_pipelines(setup.clone(), "Division{queries:64,groups:1,keys:32,split:None}", SMALL);
+    check(&odd.graph(), [64, 32], &odd.calls(&odd.graph(), SMALL));
 
     let case = Case { mask: Mask::Added, ..PLAIN };
     let graph = case.graph();
@@ -281,10 +294,7 @@ fn tensor_cores_have_the_accuracy_and_the_range_of_f32() {
     };
     let scaled = [[1.0; 3], [1e-37, 1e37, 1e-37], [1e37, 1e-37, 1e36]].map(|by| changed(&|input, _, x| x * by[input]));
     let infinite = changed(&|input, at, x| if (input, at) == (2, 200) { f64::INFINITY } else { x });
-    if let Some(mut rig) = wgmma_rig::<Heads>(&setup.plan(&graph), "Division{queries:128,groups:1,keys:64,split:None}")
-    {
-        rig.check(&graph, &[&scaled[..], &[infinite]].concat(), setup.tolerance);
-    }
+    check(&graph, [128, 64], &[&scaled[..], &[infinite]].concat());
 }
 
 #[test]
