@@ -15,7 +15,7 @@ pub type Matrix<'a> = &'a dyn Fn(&mut Graph, usize, usize) -> Operand;
 
 pub const RMS: NormKind = NormKind::Rms { epsilon: 1e-5 };
 const STANDARD: NormKind = NormKind::Standard { epsilon: 1e-5 };
-pub const SHAPES: [&str; 4] = ["8w96k0m", "8w96k20m", "8w64k0m", "4w64k0m"];
+pub const SHAPES: [&str; 2] = ["8w", "4w"];
 
 pub fn project(g: &mut Graph, x: ValueId, columns: usize, matrix: Matrix) -> ValueId {
     let b = matrix(g, g[x].shape[1].max_value() as usize, columns);
@@ -207,7 +207,7 @@ fn every_shape_of_ring() {
     let (setup, graph) = (Setup::fp16(), block(DType::F16, [2, 2048], RMS, &floats(DType::F16, true)));
     let listing = setup.listing(&setup.plan(&graph), &Target { multiprocessors: 3, ..device.target() });
     let (listing, calls) = (in_shapes(&listing, &SHAPES), calls(&graph, ["rows"], &[[3]]));
-    assert!(listing.classes.len() > 3, "{listing}");
+    assert!(listing.classes.len() > 1, "{listing}");
     Rig::new(device, listing).check(&graph, &calls, setup.tolerance);
 }
 

@@ -195,19 +195,19 @@ pub fn card() -> Target {
 fn streamed_decoder_layers() {
     const LAYERS: usize = 6;
     let (half, single) = (DType::F16, DType::F32);
-    let cases: [(_, _, _, Matrix, &[&str]); 6] = [
-        ("f16", half, 1, &blank(half), &SHAPES),
-        ("f16", half, 8, &blank(half), &SHAPES[..4]),
-        ("f16", half, 16, &blank(half), &SHAPES[..1]),
-        ("f16 by u4", half, 1, &INT4.matrix(half), &SHAPES),
-        ("f32", single, 1, &blank(single), &SHAPES[..2]),
-        ("f32 by u4", single, 1, &INT4.matrix(single), &SHAPES[..2]),
+    let cases: [(_, _, _, Matrix); 6] = [
+        ("f16", half, 1, &blank(half)),
+        ("f16", half, 8, &blank(half)),
+        ("f16", half, 16, &blank(half)),
+        ("f16 by u4", half, 1, &INT4.matrix(half)),
+        ("f32", single, 1, &blank(single)),
+        ("f32 by u4", single, 1, &INT4.matrix(single)),
     ];
-    for (name, dtype, rows, matrix, shapes) in cases {
+    for (name, dtype, rows, matrix) in cases {
         let (setup, graph) = (Setup::fp32(), decoder(dtype, rows, LAYERS, matrix));
-        let listing = in_shapes(&setup.listing(&setup.plan(&graph), &card()), shapes);
+        let listing = in_shapes(&setup.listing(&setup.plan(&graph), &card()), &SHAPES);
         let Some(mut rig) = rig_for_timing(listing) else { continue };
-        for (number, shape) in shapes.iter().enumerate() {
+        for (number, shape) in SHAPES.iter().enumerate() {
             let timing = rig.time(&usual_inputs(&graph), Some(rig.program.listing.class_of(number)), 20);
             let count = timing.launches.len() / LAYERS;
             let last = timing.launches.iter().rev().take(count).rev().map(|(_, time)| format!(" {time:.1}"));

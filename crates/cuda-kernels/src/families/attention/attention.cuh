@@ -43,18 +43,22 @@ struct Piece {
     Pack<f32, PIECE> values = {};
     f32 top = MINUS_INFINITY, sum = 0.f;
 
-    // Merges in the results `part(0)` to `part(COUNT - 1)` for one query. All their loads are in flight at once.
+    // Merges in the results `part(0)` to `part(count - 1)` for one query. All their loads are in flight at once.
     template <int COUNT, class Part, class Exponential>
-    DEVICE void merge(Part part, int column, Exponential exponential) {
+    DEVICE void merge(Part part, int column, Exponential exponential, int count = COUNT) {
         Raw<f32, 2> totals[COUNT];
         Raw<f32, PIECE> more[COUNT];
-        EACH(i, COUNT) totals[i] = load<2>(&part(i)->top), more[i] = load<PIECE>(part(i)->values + column);
+        EACH(i, COUNT) {
+            const Partial* own = part(lesser(i, count - 1));
+            totals[i] = load<2>(&own->top), more[i] = load<PIECE>(own->values + column);
+        }
         const f32 before = top;
         EACH(i, COUNT) top = fmaxf(top, totals[i][0]);
         const f32 fading = SCRATCH ? exponential(before - baseline(top)) : 0.f;
         sum *= fading;
         EACH(j, PIECE) values[j] *= fading;
         EACH(i, COUNT) {
+            if (i >= count) break;
             const f32 weight = COUNT == 1 && !SCRATCH ? 1.f : exponential(totals[i][0] - baseline(top));
             EACH(j, PIECE) values[j] = fmaf(more[i][j], weight, values[j]);
             sum = fmaf(totals[i][1], weight, sum);
@@ -150,8 +154,10 @@ DEVICE void finish(const Io& io, const Item& item, i32 number, const Partial* gr
     each_piece<1>(io, item, 0, [&](int row, int column) {
         const Partial* splits = scratch.partials + item.tile * io.splits * TILE_QUERIES + row;
         Piece piece;
-        _Pragma("unroll 4") for (i32 split = 0; split < io.splits; ++split) {
-            piece.merge<1>([&](int) { return splits + split * TILE_QUERIES; }, column, exponential);
+        constexpr int TOGETHER = PIECE > 4 ? 4 : 16;
+        ROLLED for (i32 first = 0; first < io.splits; first += TOGETHER) {
+            const auto part = [&](int i) { return splits + (first + i) * TILE_QUERIES; };
+            piece.merge<TOGETHER>(part, column, exponential, lesser<i32>(io.splits - first, TOGETHER));
         }
         piece.store(io, item, row, column);
     });

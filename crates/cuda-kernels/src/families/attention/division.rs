@@ -6,6 +6,7 @@ use unstall_ir::Dim;
 
 use super::{MOST_ITEMS, Problem, ceil_div, round_up};
 use crate::emit::{Code, Emitter, constants};
+use crate::families::gemm::Stream;
 use crate::launch::Launch;
 
 constants! {
@@ -67,7 +68,8 @@ impl Problem<'_> {
         if self.step.target.wgmma {
             let fits = |&blocks: &i64| blocks <= most && tiles <= self.clusters(blocks);
             splits.extend([2, 4, 8].into_iter().filter(fits).map(|blocks| (Split::Cluster(blocks), blocks)));
-        } else if most > 2 {
+        }
+        if most > 2 && (!self.step.target.wgmma || most > 4 && Stream::room_beside(self.step).is_some()) {
             splits.push((Split::Scratch(least), most));
         }
         splits
@@ -140,11 +142,12 @@ impl Problem<'_> {
 
         // Idle blocks take the places that would spread the working ones evenly over the card.
         let needed = round_up(self.step.typical(&items).min(1 << 20), self.multiprocessors()) / cluster * cluster;
-        Launch {
+        let launch = Launch {
             shared_bytes: shared_bytes as u32,
             max_blocks: round_up(needed.min(items.max_value()).max(1), cluster) as u32,
             cluster: if cluster > 1 { cluster as u32 } else { 0 },
             ..emitter.finish(file, entry, threads as u32)
-        }
+        };
+        Stream::spread(self.step, launch)
     }
 }

@@ -4,6 +4,7 @@
 use super::division::{Division, Split};
 use super::{Problem, ceil_div, round_up};
 use crate::emit::{Emitter, constants};
+use crate::families::gemm::Stream;
 use crate::launch::Launch;
 
 constants! {
@@ -50,7 +51,9 @@ fn sliced(problem: Problem) -> Option<Problem> {
 }
 
 pub(super) fn nanoseconds(problem: Problem, tiling: Tiling) -> f64 {
-    sliced(problem).map_or(f64::MAX, |problem| tiling.cost(problem, problem.sharing(tiling.division)))
+    let cost =
+        |problem: Problem| tiling.cost(problem, problem.sharing(tiling.division)) + tiling.among_streams(problem);
+    sliced(problem).map_or(f64::MAX, cost)
 }
 
 pub(super) fn launch(problem: Problem, tiling: Tiling) -> Option<Launch> {
@@ -98,6 +101,17 @@ impl Tiling {
     fn fits(&self, problem: Problem) -> bool {
         self.shared_bytes(problem) <= problem.step.target.shared_bytes.into()
             && self.registers(problem) <= (65536 / self.threads()).min(255)
+    }
+
+    /// What it adds to a decoder's layer on an H100 if it does not fit beside a stream, or not on every multiprocessor.
+    /// That of scratch space is an estimate.
+    fn among_streams(&self, problem: Problem) -> f64 {
+        match (Stream::room_beside(problem.step), self.division.split) {
+            (Some(room), _) if self.shared_bytes(problem) > room => 5000.0,
+            (Some(_), Split::Cluster(3..)) => 2000.0,
+            (Some(_), Split::Scratch(_)) => 1500.0,
+            _ => 0.0,
+        }
     }
 
     /// The nanoseconds that the class's typical sizes take. The weights are a least-squares fit to 443 timings on an

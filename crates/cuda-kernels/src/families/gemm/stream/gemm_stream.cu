@@ -7,14 +7,13 @@
 // fills before it waits for the previous kernel, and then keeps full across tiles. One more warp adds their sums in a
 // fixed order and stores them, for BATCH tiles at a time.
 //
+// Loads that queue up delay those of the kernel that runs, so PACED warps fill one slot at a time until their turn comes.
+//
 // A step spans STEP_LINES lines of each row of A. Those pass through the rings too, unless all are KEPT. With NORMED,
 // the block computes them: see normed.cuh.
 #include "shared.cuh"
 #include "stream_source.cuh"
 #include "stream_sums.cuh"
-#ifdef AHEAD
-#include "hopper.cuh"
-#endif
 #if NORMED
 #include "normed.cuh"
 #endif
@@ -32,13 +31,16 @@ struct Shared {
 #endif
 };
 
+// Whether the previous kernel has ended.
+__shared__ volatile bool is_due;
+
 struct Worker {
     Shared& s;
     const Io& io;
     const u32 warp, lane = threadIdx.x % 32;
     // The next turn to load.
     Source source;
-    u32 next_tile, next_turn;
+    u32 next_tile, next_turn, filled;
     bool has_written = false;
 
     DEVICE u32 step_of(u32 turn, int i) const { return (turn * BUNCH + i) * WORKERS + warp; }
@@ -71,6 +73,8 @@ struct Worker {
             const u32 line = min(step, STEPS - 1) * STEP_LINES + at / ROWS % STEP_LINES;
             load_line(s.a[line], line, first_row, at % ROWS, step < STEPS);
         }
+        commit_copies();
+        if (PACED) wait_for_copies<0>();
 #endif
     }
 #endif
@@ -87,9 +91,14 @@ struct Worker {
         commit_copies();
     }
 
-    DEVICE void fill() {
-        next_turn = 0, source.move_to(io, next_tile = blockIdx.x);
-        ROLLED for (u32 slot = 0; slot < SLOTS; ++slot) load_weights(slot), commit_copies();
+    DEVICE void restart() { filled = next_turn = 0, source.move_to(io, next_tile = blockIdx.x); }
+
+    DEVICE void fill(bool paced) {
+        ROLLED for (; filled < SLOTS; ++filled) {
+            if (paced) wait_for_copies<0>();
+            if (paced && __any_sync(ALL_LANES, is_due)) return;
+            load_weights(filled), commit_copies();
+        }
     }
 
     // Adds the turn in a slot, and gives the slot to a later one.
@@ -111,8 +120,9 @@ struct Worker {
     }
 
     DEVICE void pass(int first_row) {
+        fill(false);
 #pragma unroll(KEPT ? SLOTS : 1)
-        for (u32 slot = 0; slot < (NORMED ? 0 : SLOTS); ++slot) {
+        for (u32 slot = 0; slot < (NORMED || (KEPT && PACED) ? 0 : SLOTS); ++slot) {
             load_rows(slot, blockIdx.x + slot / TURNS * gridDim.x, slot % TURNS, first_row);
         }
         ROLLED for (u32 tile = blockIdx.x, slot = 0, place = 0; tile < TILES; tile += gridDim.x) {
@@ -144,6 +154,7 @@ DEVICE void finish(const Shared& s, const Io& io, int first_row) {
         EACH_MEMBER
 #undef MEMBER
         await_predecessor();
+        if (PACED) is_due = true;
 #define MEMBER(n, from, columns, gated) \
     Io::store##n##_Loads loads##n;      \
     if (exists##n) loads##n = io.store##n##_loads(0, row, column##n >> gated);
@@ -166,31 +177,13 @@ DEVICE void finish(const Shared& s, const Io& io, int first_row) {
     }
 }
 
-// Brings the AHEAD steps that follow those in the rings into the L2 cache, and then the next product's first.
-DEVICE void prefetch_further(const Io& io) {
-#ifdef AHEAD
-    ROLLED for (int i = threadIdx.x % 32; i < AHEAD; i += 32) {
-        const u32 position = SLOTS * BUNCH * WORKERS + i, step = position % (TURNS * BUNCH * WORKERS);
-        const u32 tile = blockIdx.x + position / (TURNS * BUNCH * WORKERS) * gridDim.x;
-        Source source;
-        source.move_to(io, tile);
-        if (tile < TILES && step < STEPS) prefetch_to_l2(source.share(step), 16 * RECORD);
-    }
-    const i64 from = blockIdx.x * io.upcoming_share, bytes = lesser(io.upcoming_share, io.upcoming_stride - from);
-    ROLLED for (int step = threadIdx.x % 32; step < io.upcoming_steps && bytes > 0; step += 32) {
-        prefetch_to_l2(io.upcoming + step * io.upcoming_stride + from, bytes);
-    }
-    __syncwarp();
-#endif
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_stream(PARAMETERS) {
     Shared& s = shared_memory<Shared>();
     release_successor();
+    if (PACED) is_due = false, __syncthreads();
     Io io(ARGUMENTS);
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     if (warp == WORKERS) {
-        prefetch_further(io);
         const int rows = !GUARDED || io.wait() ? io.rows : 0;
         ROLLED for (int row = 0; row < rows; row += ROWS) finish(s, io, row);
         return await_predecessor();
@@ -199,10 +192,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_stream(PARA
 #if NORMED
     Normaliser normaliser(io);
 #endif
-    worker.fill();
+    worker.restart(), worker.fill(PACED);
     const int rows = io.wait() ? io.rows : 0;
     ROLLED for (int row = 0; row < rows; row += ROWS) {
-        if (row > 0) worker.fill();
+        if (row > 0) worker.restart();
 #if NORMED
         normaliser.run(io, s.a, row);
 #else

@@ -1,12 +1,10 @@
 //! Writes `gemm_stream.cu`, for products of a few rows.
 
 mod members;
-mod prefetch;
 
 use std::fmt;
 
 pub use members::Members;
-use prefetch::Prefetch;
 use unstall_ir::{DType, Dim, Node, Op};
 
 use super::product::Product;
@@ -34,9 +32,10 @@ const LONG_BYTES: i64 = 96 << 20;
 const LOST_NANOSECONDS_PER_BYTE: f64 = 6.5e-5;
 /// Room for what `normed.cuh` declares itself.
 const STATIC_BYTES: i64 = 1024;
-/// The warps that multiply, the KiB of weights in a block's rings, and the MiB of the L2 cache for weights
-/// that are on their way. The first is preferred. On an H100 they took 49 to 55 µs for a layer of 122 MB.
-const SHAPES: [[i64; 3]; 4] = [[8, 96, 0], [8, 96, 20], [8, 64, 0], [4, 64, 0]];
+/// The weights in a block's rings. On an H100, 64 KiB took 6% longer for a decoder's layer.
+const RING_BYTES: i64 = 96 << 10;
+/// The warps that multiply. The first is preferred; sixteen took a quarter longer for 4-bit weights on an H100.
+const WARPS: [i64; 2] = [8, 4];
 
 constants! {
     struct Constants {
@@ -46,7 +45,7 @@ constants! {
         bunch: i64,
         slots: i64,
         batch: i64,
-        ahead: Option<i64>,
+        paced: bool,
         guarded: bool,
         resident: i64,
         shared_bytes: i64,
@@ -64,13 +63,11 @@ constants! {
     }
 }
 
-/// Prints as `4r8w64k20m`.
+/// Prints as `4r8w`.
 #[derive(Clone, Copy)]
 pub struct Stream {
     rows: i64,
     warps: i64,
-    ring_kib: i64,
-    cached_mib: i64,
 }
 
 /// The steps of a turn, the turns of a ring, and all of a block's shared memory.
@@ -115,13 +112,30 @@ impl Stream {
             return vec![];
         }
         let rows = rows_of_a_pass(step, product);
-        let all = SHAPES.map(|[warps, ring_kib, cached_mib]| Self { rows, warps, ring_kib, cached_mib });
+        let all = WARPS.map(|warps| Self { rows, warps });
         all.into_iter().filter(|own| own.rings(step, product, normed).is_some()).collect()
     }
 
     /// With two blocks on a multiprocessor, the next kernel's fills its rings while this one's works.
     fn resident(step: Step) -> i64 {
         if step.target.arch >= 90 && step.target.shared_bytes > 128 << 10 { 2 } else { 1 }
+    }
+
+    /// The shared memory that a kernel may have beside a stream, if the class is one of streams that leave any.
+    pub fn room_beside(step: Step) -> Option<i64> {
+        (Self::resident(step) > 1 && Self::is_for_all(step)).then(|| shared_room(step.target, 2) - STATIC_BYTES)
+    }
+
+    /// Gives a launch among streams one of the two places on every multiprocessor, whether it has work there or not. A place
+    /// that it left free would go to a second block of the next kernel, and so of each after it. On an H100 that took a
+    /// decoder's layer from 45 to 49 µs.
+    pub fn spread(step: Step, launch: Launch) -> Launch {
+        let Some(room) = Self::room_beside(step).filter(|&room| i64::from(launch.shared_bytes) <= room) else {
+            return launch;
+        };
+        let cluster = launch.cluster.max(1);
+        let max_blocks = launch.max_blocks.max(step.target.multiprocessors / cluster * cluster);
+        Launch { max_blocks, shared_bytes: launch.shared_bytes.max(3 * room as u32 / 4), ..launch }
     }
 
     fn keeps_rows(self, product: &Product, normed: bool) -> bool {
@@ -135,7 +149,7 @@ impl Stream {
         let kept = self.keeps_rows(product, normed);
         let (fixed, slot) = if kept { (parts + weights.steps() * lines, record) } else { (parts, record + lines) };
         let room = shared_room(step.target, Self::resident(step)) - STATIC_BYTES - fixed;
-        let steps = (room / slot).min((self.ring_kib << 10) / record) / self.warps;
+        let steps = (room / slot).min(RING_BYTES / record) / self.warps;
         let own_steps = (weights.steps() - 1) / self.warps + 1;
         let suits = |&bunch: &i64| bunch == 1 || bunch * record <= TURN_BYTES && own_steps % bunch == 0;
         let bunch = (1..=steps / 2).rev().find(suits)?;
@@ -148,7 +162,7 @@ impl Stream {
     pub(super) fn nanoseconds(self, step: Step, product: &Product) -> f64 {
         let passes = (step.typical(&product.rows) - 1) / self.rows + 1;
         let rounds = (tiles(product) - 1) / i64::from(step.target.multiprocessors) + 1;
-        let steps = ((product.weights.steps() - 1) / SHAPES[0][0] + 1) * SHAPES[0][0];
+        let steps = ((product.weights.steps() - 1) / WARPS[0] + 1) * WARPS[0];
         let each = fitted("stream_step", 18.0) + fitted("stream_row", 0.8) * self.rows as f64;
         let weights = &product.weights;
         let is_long = step.target.wgmma && weights.layout() == Layout::Lines && weights.bytes() > LONG_BYTES;
@@ -174,15 +188,12 @@ impl Stream {
         }
         first.weights.emit_coding(&mut io);
 
-        // A product that nearly fills the card takes a place on every multiprocessor. One that it left free would get two
-        // blocks of the next kernel, and that of each kernel after it.
         let multiprocessors = i64::from(step.target.multiprocessors);
-        let blocks = if 4 * all_tiles > 3 * multiprocessors { multiprocessors } else { all_tiles };
-        let (rounds, steps, layout) = ((all_tiles - 1) / blocks + 1, first.weights.steps(), first.weights.layout());
+        let (rounds, steps, layout) =
+            ((all_tiles - 1) / multiprocessors + 1, first.weights.steps(), first.weights.layout());
         let Rings { bunch, slots, shared_bytes } = self.rings(step, first, normed).expect("it was a candidate");
-        let beyond_rings = (rounds * ((steps - 1) / self.warps + 1) - slots * bunch).max(0) * self.warps;
-        let prefetch = Prefetch::new(members, self.cached_mib << 20);
-        prefetch.iter().for_each(|prefetch| prefetch.emit_upcoming(&mut io, blocks));
+        // One turn of each warp keeps the card's memory busy only if most blocks have work.
+        let is_large = 4 * all_tiles > 3 * multiprocessors && rounds * steps >= slots * bunch * self.warps;
         io.constants(Constants {
             element: first.element.dtype(),
             rows: self.rows,
@@ -190,7 +201,7 @@ impl Stream {
             bunch,
             slots,
             batch: rounds.min(MOST_ROWS / self.rows),
-            ahead: prefetch.map(|prefetch| prefetch.ahead(blocks).min(beyond_rings)),
+            paced: is_large && Self::resident(step) > 1,
             guarded: first.epilogue(step).guarded,
             resident: Self::resident(step),
             shared_bytes,
@@ -205,18 +216,19 @@ impl Stream {
             along_depth: layout == Layout::InPlace { along_depth: true },
             each_member: Code(each_member),
         });
-        Launch {
+        let launch = Launch {
             shared_bytes: shared_bytes as u32,
-            max_blocks: blocks as u32,
+            max_blocks: all_tiles.min(multiprocessors) as u32,
             steps: members.steps.clone(),
             detail: format!("{self:?}{}{}", first.detail(), if normed { " normed" } else { "" }),
             ..io.finish("gemm_stream.cu", "gemm_stream", 32 * (self.warps + 1) as u32)
-        }
+        };
+        Self::spread(step, launch)
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}r{}w{}k{}m", self.rows, self.warps, self.ring_kib, self.cached_mib)
+        write!(f, "{}r{}w", self.rows, self.warps)
     }
 }

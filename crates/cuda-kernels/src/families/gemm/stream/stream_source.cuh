@@ -80,8 +80,5 @@ struct Source {
             }
         }
     }
-
-    // RECORD chunks in a row, which together with those of the tile beside it are the step of both.
-    DEVICE const Chunk* share(u32 step) const { return piece(step, 0) + (CODED ? 0 : half * (RECORD - 4 * LINE)); }
 };
 #endif
