@@ -75,8 +75,8 @@ template <int COUNT> struct Turns {
 
 // Sums a product over its next `steps` stages, whose instructions `issue(stage, accumulate)` gives. BY_THREADS says
 // that threads fill the stages: unlike TMA, cp.async writes outside wgmma's proxy. `meanwhile(pause)` is called
-// PAUSES times while instructions run, at even distances from the end of FIRST steps to that of LAST steps.
-template <bool BY_THREADS, int PAUSES = 0, int FIRST = 0, int LAST = 0, int LENGTH, int SHARERS, int COUNT, class Sums, class Issue,
+// PAUSES times while instructions run, at even distances from the end of the first step to that of LAST steps.
+template <bool BY_THREADS, int PAUSES = 0, int LAST = 0, int LENGTH, int SHARERS, int COUNT, class Sums, class Issue,
           class Meanwhile = int>
 DEVICE void multiply_stages(Ring<LENGTH, SHARERS>& ring, Cursor<LENGTH>& at, int steps, const Turns<COUNT>& turns,
                             Sums& sums, Issue issue, Meanwhile meanwhile = 0) {
@@ -93,7 +93,7 @@ DEVICE void multiply_stages(Ring<LENGTH, SHARERS>& ring, Cursor<LENGTH>& at, int
     };
     turns.take();  // Also keeps a warpgroup from taking the barriers of another's tile for its own.
     if constexpr (PAUSES > 0) {
-        const auto end_of = [](int pause) { return pause < 0 ? 0 : FIRST + (LAST - FIRST) * pause / greater(PAUSES - 1, 1); };
+        const auto end_of = [](int pause) { return pause < 0 ? 0 : 1 + (LAST - 1) * pause / greater(PAUSES - 1, 1); };
         EACH(pause, PAUSES) {
             ROLLED for (int step = end_of(pause - 1); step < end_of(pause); ++step) multiply(step);
             meanwhile(pause);

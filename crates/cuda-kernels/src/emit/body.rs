@@ -79,9 +79,8 @@ impl<'e, 'a> Body<'e, 'a> {
             (declared_indices(shape), named.join(", "), if shape.is_empty() { "" } else { ", " });
 
         let mut early = early_loads(exprs);
-        early.retain(
-            |early| !matches!(early.load.kind(), Kind::Load { value, .. } if Some(*value) == emitter.second_result),
-        );
+        let is_late = |value: &ValueId| Some(*value) == emitter.second_result || emitter.late.contains(value);
+        early.retain(|early| !matches!(early.load.kind(), Kind::Load { value, .. } if is_late(value)));
         let (weights, loads): (Vec<_>, Vec<_>) = early.into_iter().partition(|early| {
             let Kind::Load { value, .. } = early.load.kind() else { return false };
             match emitter.step.plan.places[value.index()] {

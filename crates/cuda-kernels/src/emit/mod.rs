@@ -93,6 +93,8 @@ pub struct Emitter<'a> {
     pub suspects: bool,
     /// A value whose loads stand for a second result, which follows the first in the `result` of a function.
     pub second_result: Option<ValueId>,
+    /// Values whose loads a function makes in its last part.
+    pub late: Vec<ValueId>,
     /// Whether `wait` may say that there is nothing to do.
     guarded: bool,
     watches: bool,
@@ -131,6 +133,7 @@ impl<'a> Emitter<'a> {
             once: false,
             suspects: false,
             second_result: None,
+            late: vec![],
             watches: false,
             scales: HashMap::new(),
             args: vec![Arg::Table],

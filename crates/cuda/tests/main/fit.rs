@@ -16,12 +16,14 @@ use unstall_ir::{Attention, Cell, DType, Expr, Graph, Op, Operand, Unary, Zeroed
 use crate::gemm_graphs::{biased, convolve, linear, residual_layers};
 use crate::graphs::shape;
 use crate::harness::{Setup, compiler, gpu};
-use crate::{image_layers, recurrence};
+use crate::{image_layers, large, recurrence};
 
 /// The ranks, by today's estimates, of the candidates that are timed: the close ones, and some that should lose.
 const RANKS: [usize; 8] = [0, 1, 2, 3, 5, 8, 13, 21];
 /// What an estimate leaves out, as the same for all candidates, in nanoseconds.
 const LAUNCH: f64 = 1500.0;
+/// The model that is the first of `large::LAYERS`.
+const FIRST_LARGE: usize = 100;
 
 fn heads(dtype: DType) -> Graph {
     let mut heads = Graph::default();
@@ -127,6 +129,14 @@ fn measure() {
             );
         }
     }
+    for (model, line) in (FIRST_LARGE..).zip(large::LAYERS.lines()) {
+        if chosen.as_ref().is_none_or(|chosen| chosen.contains(&model)) {
+            let (rows, timed) = (large::model(line).1, large::time_tiles(line));
+            lines.extend(
+                timed.iter().map(|(step, name, time)| format!("{model} {rows} {step} {:.0} {name}\n", 1e3 * time)),
+            );
+        }
+    }
     std::fs::write(samples_file(), lines).unwrap();
 }
 
@@ -198,10 +208,13 @@ fn refit() {
         let key = [0, 1, 2].map(|word| words[word].parse().unwrap());
         timed.entry(key).or_default().insert(words[4], words[3].parse().unwrap());
     }
-    let plans: Vec<_> = models.iter().map(|(graph, _, setup)| (setup.plan(graph), setup.target(target))).collect();
+    let large = large::LAYERS.lines().map(|line| (large::model(line).0, vec![], Setup::fp16()));
+    let plans: HashMap<usize, _> = ((0..).zip(models).chain((FIRST_LARGE..).zip(large)))
+        .map(|(model, (graph, _, setup))| (model, (setup.plan(&graph), setup.target(target))))
+        .collect();
     let step = |key| -> Step {
         let key: &[i64; 3] = key;
-        let (plan, target) = &plans[key[0] as usize];
+        let (plan, target) = &plans[&(key[0] as usize)];
         Step { plan, target, symbols: &key[1..2], index: key[2] as usize, watched: None }
     };
     let steps: Vec<_> = timed.iter().map(|(key, times)| (step(key), times.clone())).collect();

@@ -4,7 +4,7 @@ use unstall_cuda_kernels::Listing;
 use unstall_cuda_kernels::families::gemm::Gemm;
 use unstall_cuda_kernels::launch::Target;
 use unstall_ir::reference::testing::random_inputs;
-use unstall_ir::{DType, Dim, Graph, Op, Scalar, Tensor};
+use unstall_ir::{DType, Dim, Graph, Op, Scalar, Tensor, Unary};
 
 use crate::gemm_graphs::*;
 use crate::harness::{Rig, Setup, Way, compile_everywhere, gpu, listing_of, sample_rig, wgmma_rig};
@@ -106,7 +106,7 @@ fn every_kind_of_shape_on_mma() {
 #[test]
 fn large_tiles_take_turns_and_share_their_weights() {
     let graph = feed_forward(DType::F16, 40, 520);
-    check_tiles(&graph, "128x160ap 128x96a 128x256p 128x256wp1 128x96w", &rows(&graph));
+    check_tiles(&graph, "128x160ap 128x96a 128x256p 128x256wp 128x96w", &rows(&graph));
     let graph = layer(24, 72, &[(3, 2, 1, 1.into()), (3, 1, 1, 1.into())], false);
     check_tiles(&graph, "128x96sap 128x96a 128x96sw", &images(&graph));
 }
@@ -125,12 +125,31 @@ fn check_large_tiles(graph: &Graph, tiles: &str, rows: &[[i64; 1]]) -> Listing {
 #[test]
 fn held_results_make_room_for_a_residual_and_last_tiles_are_cut() {
     let graph = feed_forward(DType::F16, 232, 264);
-    check_large_tiles(&graph, "128x256wp2 128x256w1 128x128w1 128x192a", &[[260], [129], [1]]);
+    check_large_tiles(&graph, "128x256wp 128x256w 128x128w 128x192a", &[[260], [129], [1]]);
+}
+
+#[test]
+fn loads_come_a_tile_ahead_or_late() {
+    let mut g = Graph::default();
+    let rows = g.dimension("rows", 0, 300, 700);
+    let x = g.input("x", DType::F16, vec![rows.clone(), 8.into()]);
+    let gates = g.input("gates", DType::F16, vec![7.into(), 256.into()]);
+    let gates = g.map(DType::F16, g[gates].shape.clone(), |g, at| g.at(gates, at).unary(Unary::Sin));
+    let (first, second) = (linear(&mut g, x, 256, true), linear(&mut g, x, 256, false));
+    let first = biased(&mut g, first, |_, _, y| y.unary(Unary::Tanh));
+    let y =
+        biased(&mut g, second, |g, at, y| g.at(first, at) + y * g.at(gates, &[at[0].floor_div(100), at[1].clone()]));
+    let y = linear(&mut g, y, 8, true);
+    g.output("y", y);
+    let listing = check_large_tiles(&g, "128x256w 128x64w 128x128a", &[[600], [1]]);
+    for wanted in ["LOOKS_AHEAD true", "LATE_LOADS true"] {
+        assert!(listing.sources.iter().any(|source| source.contains(wanted)), "{wanted}: {listing}");
+    }
 }
 
 #[test]
 fn the_angles_of_a_rotary_embedding_are_loaded_for_one_head() {
-    let listing = check_large_tiles(&rotary(), "128x256w1 128x160ap", &[[300], [3]]);
+    let listing = check_large_tiles(&rotary(), "128x256w 128x160ap", &[[300], [3]]);
     assert!(listing.sources.iter().any(|source| source.contains("#define PERIOD 4\n")), "{listing}");
 }
 

@@ -1,6 +1,7 @@
 //! Times tiles on large products: `cargo test -p unstall-cuda large:: -- --ignored --nocapture`.
 //!
-//! Each runs for long enough to meet the card's power limit. `UNSTALL_TEST_LAYERS` may replace `LAYERS`.
+//! Each runs for long enough to meet the card's power limit. `UNSTALL_TEST_LAYERS` may replace `LAYERS`,
+//! which `scripts/fit` times too.
 
 use unstall_cuda_kernels::families::gemm::Gemm;
 use unstall_cuda_kernels::listing::Kernels;
@@ -14,10 +15,32 @@ use crate::graphs::{emit, shape};
 use crate::harness::Setup;
 use crate::timing::{blank, card, noise, rig_for_timing};
 
-/// The type, rows, depth and columns; what follows the bias; and the tiles to time beside the estimate's.
-const LAYERS: &str = "f16 12288 1024 4096 gelu 128x256wp1 128x192ap
-                      f16 12288 4096 1024 norm 128x256wp1 128x256p
-                      i8 12288 1024 3072 nothing 128x256wp1 128x128ap";
+/// The type, rows, depth and columns; what follows the bias, where `codes` is a residual of those; and the tiles to time
+/// beside the estimate's.
+pub const LAYERS: &str = "\
+    f16 12288 1024 1024 norm 128x256wp 128x256w 128x256p 128x128ap
+    f16 12288 1024 4096 gelu 128x256wp 128x192ap 128x128ap
+    f16 12288 4096 1024 residual 128x256wp 128x256p
+    f16 4608 3072 3072 norm 128x256wp 128x256w 128x192ap 128x256p
+    f16 4608 3072 12288 gelu 128x192ap 128x256wp
+    f16 2048 1024 1024 norm 128x256wp 128x256w 128x128ap 128x128
+    f16 2048 8192 2048 residual 128x256wp 128x256w 128x256 128x192wp
+    f16 1500 1024 4096 gelu 128x256wp 128x192ap 128x192w 128x192a
+    f16 1500 4096 1024 residual 128x96 128x96w 128x96wp 128x192w
+    f16 1024 1024 4096 gelu 128x256wp 128x256 128x192ap 128x192a
+    f16 1024 768 3072 gelu 128x192 128x192w 128x96a
+    f16 1024 3072 768 residual 128x64 128x64w 128x64wp 64x96 128x128w
+    f16 6272 384 1536 gelu 128x128a 128x192a 128x192ap 128x256wp
+    f16 6272 1536 384 norm 128x192 128x192w 128x128a
+    f16 12544 256 1024 residual 128x128ap 128x160a 128x256wp 128x128w 128x96d
+    f16 100352 96 384 gelu 128x128a 128x192a 128x96d
+    f16 200704 64 256 residual 128x128a 128x128w 128x256w 128x64d
+    i8 12288 1024 1024 residual 128x256wp 128x128ap 128x192ap
+    i8 12288 1024 4096 gelu 128x256wp 128x192ap 128x128ap
+    i8 12288 4096 1024 residual 128x256wp 128x128ap
+    i8 12544 256 1024 codes 128x128a 128x128w 128x192w 128x256w 128x64d
+    i8 200704 64 256 codes 128x128a 128x128w 128x256w 128x64d
+    f8 12288 1024 3072 nothing 128x256wp 128x192ap 128x128ap";
 const SEED: i64 = 16384;
 /// For each tile, and twice as long before the first.
 const MICROSECONDS: f64 = 24_000.0;
@@ -36,21 +59,26 @@ fn layer(dtype: DType, [rows, depth, columns]: [i64; 3], then: &str) -> Graph {
     let spread = |g: &mut Graph, dtype: DType, width: i64| {
         let seed = g.input(&format!("x{}", g.inputs.len()), dtype, shape![SEED]);
         g.map(dtype, shape![rows, width], |g, at| match g.at(seed, &[(&at[0] * 40 + &at[1]).modulo(SEED)]) {
-            x if dtype == DType::F16 => x.unary(Unary::Neg),
+            x if !matches!(dtype, DType::Code(_)) => x.unary(Unary::Neg),
             x => x,
         })
     };
-    let residual = matches!(then, "residual" | "norm").then(|| spread(&mut g, DType::F16, columns));
+    let residual = matches!(then, "residual" | "norm" | "codes");
+    let residual = residual.then(|| spread(&mut g, if then == "codes" { dtype } else { DType::F16 }, columns));
     let residual = residual.map(|x| keep(&mut g, x));
     let x = spread(&mut g, dtype, depth);
     let op = Op::MatMul { a: g.operand(x), b: blank(dtype)(&mut g, depth as usize, width) };
     let sums = g.compute(if dtype == DType::I8 { DType::I32 } else { DType::F32 }, shape![rows, columns], op);
     let [scale, bias] = [1, 2].map(|seed| g.constant(random_in(DType::F32, &[width], 0.0, 1e-3, seed)));
-    let is_coded = dtype.size() == 1 && then == "gelu";
+    let is_coded = dtype.size() == 1 && matches!(then, "gelu" | "codes");
     let mut y = g.map(if is_coded { dtype } else { DType::F16 }, shape![rows, columns], |g, at: &[Dim]| {
         let sum = g.at(sums, at).cast(DType::F32);
         let y = if dtype.size() == 1 { sum * g.at(scale, &at[1..]) } else { sum } + g.at(bias, &at[1..]);
         match residual {
+            Some(x) if is_coded => {
+                let [y, x] = [quantised(y, dtype, 0.0), g.at(x, at)].map(|code| code.cast(DType::F32));
+                quantised(y + x * Expr::number(DType::F32, 0.9), dtype, 0.0)
+            }
             Some(x) => y + g.at(x, at),
             _ if is_coded => quantised(y.unary(Unary::Gelu) * Expr::number(DType::F32, 9.0), dtype, 0.0),
             _ if then == "gelu" => y.unary(Unary::Gelu),
@@ -68,45 +96,51 @@ fn layer(dtype: DType, [rows, depth, columns]: [i64; 3], then: &str) -> Graph {
     g
 }
 
-fn time_tiles(line: &str) {
+/// The graph and the rows of a line of `LAYERS`.
+pub fn model(line: &str) -> (Graph, i64) {
     let words: Vec<&str> = line.split_whitespace().collect();
     let types = [DType::F16, DType::I8, DType::Code(Code::F8E4M3Fn)];
     let dtype = types.into_iter().find(|dtype| dtype.to_string().starts_with(words[0])).unwrap();
     let sizes = [1, 2, 3].map(|word| words[word].parse::<i64>().unwrap());
-    let graph = layer(dtype, sizes, words[4]);
+    (layer(dtype, sizes, words[4]), sizes[0])
+}
+
+/// The product's step, configuration and microseconds with each of a line's tiles. Without a GPU they are only compiled.
+pub fn time_tiles(line: &str) -> Vec<(usize, String, f64)> {
+    let ((graph, rows), words) = (model(line), line.split_whitespace().collect::<Vec<_>>());
     let (plan, target) = (Setup::fp16().plan(&graph), card());
     let Classes { classes, measures } = Listing::classes(&plan);
-    let with_tile = |(rank, name): (usize, &&str)| {
+    let with_tile = |name: &&str| {
         let is_it = |own: &Gemm| matches!(own, Gemm::Wgmma(tile) if format!("{tile:?}") == *name);
-        let prefer = |step: Step| match step.node().op {
-            Op::Norm { .. } => Choice::best(step, rank + 1).pop(),
-            _ => Gemm::candidates(step).into_iter().find(is_it).map(Choice::new),
-        };
-        Kernels::choose(&plan, &target, &sizes[..1], prefer).unwrap()
+        let prefer = |step: Step| Gemm::candidates(step).into_iter().find(is_it).map(Choice::new);
+        Kernels::choose(&plan, &target, &[rows], prefer).unwrap()
     };
-    let kernels: Vec<_> = words[4..].iter().enumerate().map(with_tile).collect();
+    let kernels: Vec<_> = words[4..].iter().map(with_tile).collect();
     let each = Classes { classes: vec![classes[0].clone(); kernels.len()], measures };
     let listing = Listing::with_kernels(plan.clone(), &target, each, kernels).unwrap();
-    let Some(mut rig) = rig_for_timing(listing) else { return };
+    let (step, count) =
+        (plan.graph.nodes.iter().position(|node| node.op.matrices() > 0).unwrap(), listing.classes.len());
+    let Some(mut rig) = rig_for_timing(listing) else { return vec![] };
     let input = |(number, value): (usize, ValueId)| {
-        noise(graph[value].dtype, &[if number == 0 { sizes[0] } else { SEED } as usize], 0xb7b7)
+        noise(graph[value].dtype, &[if number == 0 { rows } else { SEED } as usize], 0xb7b7)
     };
     let inputs: Vec<Tensor> = graph.inputs.iter().map(|port| port.value).enumerate().map(input).collect();
     // A timing runs the call twice over: as a whole, and by its launches.
     let runs = (MICROSECONDS / 2.0 / rig.time(&inputs, Some(0), 2).whole) as usize + 1;
     rig.time(&inputs, Some(0), 2 * runs);
-    print!("{}:", words[..5].join(" "));
-    for class in 0..rig.program.listing.classes.len() {
+    let time = |class: usize| {
         let launches = rig.time(&inputs, Some(class), runs).launches;
-        for (name, time) in launches.iter().filter(|own| !own.0.starts_with("map")) {
-            print!(" {} {time:.1}", name.strip_prefix("gemm_wgmma wgmma ").unwrap_or(name).split(' ').next().unwrap());
-        }
-    }
-    println!();
+        let (name, time) = launches.iter().find(|own| own.0.starts_with("gemm_wgmma")).unwrap();
+        (step, format!("Wgmma({})", name.split(' ').nth(2).unwrap()), *time)
+    };
+    (0..count).map(time).collect()
 }
 
 #[test]
 #[ignore = "a benchmark"]
 fn large_products() {
-    std::env::var("UNSTALL_TEST_LAYERS").unwrap_or(LAYERS.into()).lines().for_each(time_tiles);
+    for line in std::env::var("UNSTALL_TEST_LAYERS").unwrap_or(LAYERS.into()).lines() {
+        let times: String = time_tiles(line).iter().map(|(_, name, time)| format!(" {name} {time:.1}")).collect();
+        println!("{}:{times}", line.split_whitespace().take(5).collect::<Vec<_>>().join(" "));
+    }
 }

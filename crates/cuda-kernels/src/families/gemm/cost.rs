@@ -51,21 +51,24 @@ impl<'a> Estimate<'a> {
 
         // Arithmetic or its reads of shared memory, the block's own loads, those of all blocks, and their latency.
         // Sharing the weights gained nothing in a single turn.
-        let weights =
-            n * shifts * share * if tile.paired && turns > 1.0 { fitted("gemm_paired_share", 0.7) } else { 1.0 };
-        let cached = (fitted("gemm_cached_row", 0.962) + fitted("gemm_cached_pixel", 0.124) * gather) * m
-            + fitted("gemm_cached_column", 1.38) * weights;
-        let step = together([
-            shifts
-                * m
-                * (fitted("gemm_product", 0.0159) * n)
-                    .max(fitted("gemm_row_read", 0.62) + fitted("gemm_column_read", 0.008) * n),
-            (fitted("gemm_row_load", 0.454) + fitted("gemm_pixel_load", 1.43) * gather) * m
-                + fitted("gemm_column_load", 0.483) * n * shifts * share,
-            widening,
-            busy * cached * if tile.split > 1 { fitted("gemm_split_cache", 1.29) } else { 1.0 },
-            fitted("gemm_latency", 509.0) / (stages - 1) as f64,
-        ]) * if stages * tile.blocks == 2 { fitted("gemm_two_stages", 1.3) } else { 1.0 };
+        let step_of = |n: f64, busy: f64| {
+            let weights =
+                n * shifts * share * if tile.paired && turns > 1.0 { fitted("gemm_paired_share", 0.7) } else { 1.0 };
+            let cached = (fitted("gemm_cached_row", 0.962) + fitted("gemm_cached_pixel", 0.124) * gather) * m
+                + fitted("gemm_cached_column", 1.38) * weights;
+            together([
+                shifts
+                    * m
+                    * (fitted("gemm_product", 0.0159) * n)
+                        .max(fitted("gemm_row_read", 0.62) + fitted("gemm_column_read", 0.008) * n),
+                (fitted("gemm_row_load", 0.454) + fitted("gemm_pixel_load", 1.43) * gather) * m
+                    + fitted("gemm_column_load", 0.483) * n * shifts * share,
+                widening,
+                busy * cached * if tile.split > 1 { fitted("gemm_split_cache", 1.29) } else { 1.0 },
+                fitted("gemm_latency", 509.0) / (stages - 1) as f64,
+            ]) * if stages * tile.blocks == 2 { fitted("gemm_two_stages", 1.3) } else { 1.0 }
+        };
+        let step = step_of(n, busy);
         // Clusters that find no free multiprocessors double up with others.
         let crowded = tiles.min(at_once) > Tile { resident: 1, blocks: 1, ..tile }.clusters(self.target);
         let multiply = (self.steps as f64 / shifts / split).ceil()
@@ -89,7 +92,7 @@ impl<'a> Estimate<'a> {
         // A whole multiprocessor leaves no room for the next kernel to start. Two blocks overlap their epilogues.
         let start = match (tile.resident, tile.blocks) {
             (1, _) => {
-                fitted("gemm_whole_start", 309.0) + if tile.paired { fitted("gemm_paired_start", 400.0) } else { 0.0 }
+                fitted("gemm_whole_start", 309.0) + if tile.paired { fitted("gemm_paired_start", 300.0) } else { 0.0 }
             }
             (_, 1) => 0.0,
             _ => {
@@ -100,27 +103,40 @@ impl<'a> Estimate<'a> {
         if !tile.overlaps() {
             return start + turns * (multiply + finish);
         }
-        // The last turn, as a share of a whole one.
-        let last = match tile.cuts((tiles - 1) % at_once + 1, at_once) {
+        // The last turn, as a share of a whole one. Narrower pieces have no more stages to hide their loads behind.
+        let rest = (tiles - 1) % at_once + 1;
+        let last = match tile.cuts(rest, at_once) {
             1 => 1.0,
-            cuts => tile.piece(cuts) as f64 / n * fitted("gemm_piece", 1.2),
+            cuts => {
+                let own = step_of(tile.piece(cuts) as f64, (rest * cuts) as f64 / at_once as f64);
+                let least = fitted("gemm_piece_latency", 900.0) / (stages - 1) as f64;
+                (own * fitted("gemm_piece", 1.05)).max(least) / step
+            }
         };
-        let start = start + fitted("gemm_overlap_start", 100.0);
+        let start = start + fitted("gemm_overlap_start", 50.0);
+        // Long products run at the card's power limit, where every load from the L2 cache costs time.
+        let unpaired = if !tile.paired && turns > 1.0 { fitted("gemm_unpaired", 1.04) } else { 1.0 };
+        let multiply = multiply
+            * unpaired
+            * if turns > 1.0 { 1.0 + fitted("gemm_narrow_energy", 0.1) * (256.0 / n.max(128.0) - 1.0) } else { 1.0 };
         if tile.held {
-            // Only the arithmetic keeps the tensor cores waiting, until the last tile.
+            // Only the arithmetic and loads that are late keep the tensor cores waiting, until the last tile.
             let sums = m * n.min(self.columns as f64);
-            let arithmetic = sums * fitted("gemm_held_instruction", 0.003) * self.epilogue.instructions;
+            let arithmetic = sums * fitted("gemm_held_instruction", 0.0065) * self.epilogue.arithmetic();
+            let waits = self.epilogue.loads() && !tile.looks_ahead;
+            let wait = if waits { (fitted("gemm_held_latency", 400.0) - multiply / 4.0).max(0.0) } else { 0.0 };
             let memory = sums * bytes * busy * fitted("gemm_held_byte", 0.03);
-            let turn = together([multiply + arithmetic, memory]);
-            return start + last * (multiply + finish) + (turns - 1.0) * turn + (tile.lead - 1).abs() as f64;
+            return start
+                + last * (multiply + finish)
+                + (turns - 1.0) * together([multiply + arithmetic + wait, memory]);
         }
         // One warpgroup finishes a whole tile, and slowly if its loads find no registers.
         let spills = spare < self.epilogue.least_registers();
         let alone = finish * if spills { fitted("gemm_spilled_finish", 2.0) } else { fitted("gemm_lone_finish", 1.3) };
+        let multiply = multiply * if self.epilogue.loads() { fitted("gemm_turns_with_loads", 1.12) } else { 1.0 };
         let turn = together([multiply, finish]).max((multiply + alone) / 2.0);
         // With 64 columns, taking turns was 13% slower than two blocks on a multiprocessor.
-        start
-            + (last * (multiply + alone) + (turns - 1.0) * turn)
-                * if tile.n < 128 { fitted("gemm_narrow_turns", 1.3) } else { 1.0 }
+        let narrow = if tile.n < 128 { fitted("gemm_narrow_turns", 1.2) } else { 1.0 };
+        start + (last * (multiply + alone) + (turns - 1.0) * turn) * narrow
     }
 }

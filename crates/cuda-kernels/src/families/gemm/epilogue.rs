@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use unstall_ir::{Binary, Dim, Expr, Kind, Node, Store, Unary, ValueId};
+use unstall_ir::{Atom, Binary, Dim, Expr, Function, Kind, Node, Store, Unary, ValueId};
 use unstall_rewrite::Place;
 
 use super::GROUP;
@@ -32,6 +32,7 @@ constants! {
     struct Overlap {
         runs_ahead: i64,
         period: i64,
+        late_loads: bool,
         /// The runs whose loads fit in the registers that a hundred finished ones leave.
         freed_percent: i64,
     }
@@ -60,6 +61,8 @@ pub struct Epilogue {
     pub weight_registers: i64,
     /// The offsets of the loads that are fetched for each run.
     offsets: Vec<Dim>,
+    /// The activations that many rows read alike, such as a vector for each image, with their share of `registers`.
+    shared: Vec<(ValueId, i64)>,
     /// Whether it checks an index, and so must not see sums that do not exist.
     pub checks: bool,
     /// Whether a caller's buffer is touched, whose alignment each access has to check.
@@ -67,6 +70,13 @@ pub struct Epilogue {
     /// For one sum: the bytes loaded and stored, and roughly the instructions.
     pub bytes: f64,
     pub instructions: f64,
+    load_instructions: f64,
+}
+
+/// Whether an offset over batch, row and column follows the row by quotients alone.
+fn is_shared_by_rows(offset: &Dim) -> bool {
+    let rest = offset.replace(&mut |atom| matches!(atom, Atom::Apply(Function::Div, _)).then(|| 0.into()));
+    rest.axis_mask() & 2 == 0
 }
 
 impl Epilogue {
@@ -85,6 +95,7 @@ impl Epilogue {
             .filter(|part| looked_up(part).is_none())
             .any(|part| matches!(part.kind(), Kind::Index { .. } | Kind::Load { indirect: Some(_), .. }));
         let (mut weight_bytes, mut offsets) = (0, [vec![], vec![]]);
+        let (mut shared, mut unshared) = (Vec::new(), Vec::new());
         for part in parts {
             match part.kind() {
                 Kind::Load { value, .. } if Some(*value) == other => {}
@@ -102,6 +113,10 @@ impl Epilogue {
                     } else {
                         words += run_words;
                         offsets[1].push(offset.clone());
+                        match is_shared_by_rows(&offset.substitute(&points.index)) {
+                            true => shared.push((*value, run_words as i64)),
+                            false => unshared.push(*value),
+                        }
                     }
                     bytes += if by_row && offset.axis_mask() >> last != 0 { size } else { 0 };
                     instructions += 1;
@@ -113,6 +128,7 @@ impl Epilogue {
                 _ => instructions += 1,
             }
         }
+        shared.retain(|(value, _)| !unshared.contains(value));
         let registers = (words + if same_weights { 0 } else { weight_words }) as i64;
         let touched = node.stores.iter().flat_map(|store| store.expr.reads().into_iter().chain([store.value]));
         Self {
@@ -132,10 +148,12 @@ impl Epilogue {
             weight_chunks: if same_weights { weight_bytes.div_ceil(16) as i64 } else { 0 },
             weight_registers: if same_weights { weight_words as i64 } else { 0 },
             offsets: offsets[usize::from(same_weights)..].concat(),
+            shared,
             checks,
             unaligned: { touched }
                 .any(|value| matches!(step.plan.places[value.index()], Place::Input(_) | Place::Output(_))),
             bytes: bytes as f64 / sums as f64,
+            load_instructions: offsets.iter().map(Vec::len).sum::<usize>() as f64 / sums as f64,
             instructions: f64::from(instructions) / sums as f64,
         }
     }
@@ -184,17 +202,37 @@ impl Epilogue {
 
     /// The same for `gemm_overlap.cuh`, where a lane has so many `runs`.
     pub fn emit_overlapped(&self, io: &mut Emitter, tile: (i64, i64, i64), runs: i64, spare: i64, held: bool) {
+        let (groups, spare) = (tile.0 / GROUP, spare - if self.unaligned { ALIGNMENT_REGISTERS } else { 0 });
+        let period = self.period(groups).map(|period| period * runs / groups);
+        let period = period.filter(|period| period * self.registers <= spare).unwrap_or(runs);
+        let late = if period * self.registers > spare { &self.shared[..] } else { &[] };
+        let registers = self.registers - late.iter().map(|load| load.1).sum::<i64>();
         (io.fast, io.second_result, io.once) = (self.fast, self.other, true);
+        io.late = late.iter().map(|load| load.0).collect();
         io.held_stores("store", &self.stores, &self.points, RUN >> u8::from(self.is_gated()));
         self.emit_shape(io, tile, 0, 0);
-        let freed = RUN as i64 + self.registers - if held { self.result_registers } else { 0 };
-        let period = self.period(tile.0 / GROUP).map(|groups| groups * runs / (tile.0 / GROUP));
-        let period = period.filter(|&period| self.runs_ahead(runs, spare) >= period).unwrap_or(runs);
+        let freed = RUN as i64 + registers - if held { self.result_registers } else { 0 };
         io.constants(Overlap {
-            runs_ahead: self.runs_ahead(period, spare),
+            runs_ahead: spare.checked_div(registers).map_or(period, |ahead| ahead.clamp(0, period)),
             period,
-            freed_percent: 100 * freed / self.registers.max(1),
+            late_loads: !late.is_empty(),
+            freed_percent: 100 * freed / registers.max(1),
         });
+    }
+
+    /// Whether `spare` registers take the results of so many `runs`, and their loads and weights twice.
+    pub fn can_look_ahead(&self, runs: i64, spare: i64) -> bool {
+        let needed = runs * (2 * self.registers + self.result_registers) + self.weight_registers;
+        self.same_weights && !self.unaligned && needed <= spare
+    }
+
+    /// The `instructions` that are left once all loads are made.
+    pub fn arithmetic(&self) -> f64 {
+        self.instructions - self.load_instructions
+    }
+
+    pub fn loads(&self) -> bool {
+        self.registers > 0
     }
 
     /// After how few groups, fewer than `most`, the loads of the runs repeat.
@@ -210,11 +248,6 @@ impl Epilogue {
         };
         let is_whole = self.columns().is_multiple_of(RUN as i64);
         [1, 2, 4].into_iter().filter(|&groups| groups < most && is_plain && is_whole).find(repeats)
-    }
-
-    pub fn runs_ahead(&self, runs: i64, spare: i64) -> i64 {
-        let spare = spare - if self.unaligned { ALIGNMENT_REGISTERS } else { 0 };
-        spare.checked_div(self.registers).map_or(runs, |ahead| ahead.clamp(0, runs))
     }
 
     fn emit_shape(&self, io: &mut Emitter, (tile_n, split_k, shifts): (i64, i64, i64), groups: i64, spare: i64) {

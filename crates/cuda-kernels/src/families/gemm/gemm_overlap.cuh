@@ -3,7 +3,9 @@
 // All blocks finish their tiles at about the same moment, and stores made then would wait for each other. So with HELD
 // a tile's results stay in registers, and are written a few at a time between the steps of the next tile. The loads
 // of that tile's own epilogue take their place, RUNS_AHEAD runs of them; the rest are fetched as sums are finished.
-// They repeat after PERIOD runs, as the angles of a rotary embedding do from head to head.
+// They repeat after PERIOD runs, as the angles of a rotary embedding do from head to head. LATE_LOADS, which most
+// rows share, leave the registers to the others and are made where they are used. A product of so few steps that no
+// load could arrive during them LOOKS_AHEAD: it makes the loads of each tile during the one before.
 //
 // Columns are permuted as in gemm_epilogue.cuh. A lane has ROWS runs in each group, numbered group by group. It computes
 // all of them without a branch: one that does not exist reads row or column 0, and is not written.
@@ -36,7 +38,7 @@ template <int GROUPS> struct ColumnWeights {
 
 // A warp's SLABS slabs of 16 rows, 64 apart, in a tile of TILE_GROUPS or in a last piece of one.
 template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
-    static constexpr bool IS_PIECE = GROUPS < TILE_GROUPS, HOLDS = HELD && !IS_PIECE;
+    static constexpr bool IS_PIECE = GROUPS < TILE_GROUPS, HOLDS = HELD && !IS_PIECE, LOOKS = LOOKS_AHEAD && HOLDS;
     static constexpr int ROWS = 2 * SLABS, RUNS = ROWS * GROUPS, AHEAD = lesser(RUNS_AHEAD, RUNS);
 
     struct Place {
@@ -53,10 +55,10 @@ template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
     };
 
     ColumnWeights<TILE_GROUPS>& table;
-    Place now, before;
+    Place before, now, next;
     f32 gain = 1.f;
     Io::store_Weights by_lane, by_run[RUNS];
-    Io::store_Loads loads[RUNS];
+    Io::store_Loads loads[RUNS], upcoming[RUNS];
     Io::store_Results results[RUNS] = {};
 
     DEVICE Pile(const Io& io, ColumnWeights<TILE_GROUPS>& own) : table(own) {
@@ -67,22 +69,43 @@ template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
 #endif
     }
 
-    DEVICE void move_to(const Io& io, int position, int column, int groups) {
+    DEVICE void aim(const Io& io, Place& place, int position, int column, int groups) {
         const int lane = threadIdx.x % 32, own = column + lane * RUN;
-        before = now;
-        now.first_column = column + lane % 4 * RUN;
-        now.columns_left = min(groups * GROUP, int(io.columns) - column) - lane % 4 * RUN;
+        place.first_column = column + lane % 4 * RUN;
+        place.columns_left = min(groups * GROUP, int(io.columns) - column) - lane % 4 * RUN;
         EACH(i, ROWS) {
-            now.rows[i] = position + lane / 4 + i % 2 * 8 + i / 2 * 64;
+            place.rows[i] = position + lane / 4 + i % 2 * 8 + i / 2 * 64;
 #if SHIFTS > 1
-            now.rows[i] = io.row_at(now.rows[i]);
+            place.rows[i] = io.row_at(place.rows[i]);
 #endif
         }
         if (SAME_WEIGHTS) by_lane = io.store_weights(0, 0, own < io.columns ? own >> GATED : 0);
     }
 
+    DEVICE void move_to(const Io& io, int position, int column, int groups) {
+        before = now;
+        aim(io, now, position, column, groups);
+    }
+
+    DEVICE void set_table() {
+        __syncwarp();
+        table.set(threadIdx.x % 32, by_lane);
+        __syncwarp();
+    }
+
+    // Where it LOOKS_AHEAD, these two stand for `move_to`.
+    DEVICE void look_at(const Io& io, int position, int column) {
+        aim(io, next, position, column, GROUPS);
+        EACH(run, PERIOD) upcoming[run] = io.store_loads(0, next.read_row(io, run), next.read_column(run));
+    }
+    DEVICE void move_on() {
+        before = now, now = next;
+        set_table();
+        EACH(run, PERIOD) loads[run] = upcoming[run];
+    }
+
     DEVICE void fetch(const Io& io, int run) {
-        if (run >= PERIOD) return;
+        if (run >= PERIOD || LOOKS) return;
         const int row = now.read_row(io, run), column = now.read_column(run);
         if (!SAME_WEIGHTS) by_run[run] = io.store_weights(0, row, column);
         loads[run] = io.store_loads(0, row, column);
@@ -100,12 +123,8 @@ template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
     // One of COUNT parts of what is done while the tensor cores work.
     template <int COUNT> DEVICE void meanwhile(const Io& io, int part) {
         // A wait for the weights would be one for any later load too. So they come first, and have a step to arrive.
-        constexpr int FIRST = COUNT > 1;
-        if (part == FIRST) {
-            __syncwarp();
-            table.set(threadIdx.x % 32, by_lane);
-            __syncwarp();
-        }
+        constexpr int FIRST = COUNT > 1 && !LOOKS;
+        if (part == FIRST && !LOOKS) set_table();
         EACH(run, RUNS) {
             if (FIRST + run * (COUNT - FIRST) / RUNS != part) continue;
             if (HOLDS) write(io, before, run, true);
@@ -117,6 +136,8 @@ template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
     static DEVICE constexpr int fetched(int done) { return greater(AHEAD + done * FREED_PERCENT / 100, done + 1); }
 
     DEVICE void finish(const Io& io, const Sum (&acc)[SLABS][GROUPS * 16], bool is_last) {
+        // A write holds back the loads after it.
+        constexpr int TOGETHER = !LATE_LOADS ? 1 : HELD ? RUNS / 2 : ROWS;
         if (AHEAD == 0) fetch(io, 0);
         EACH(group, GROUPS) {
             const Io::store_Weights weights = table.get(4 * group + threadIdx.x % 4);
@@ -130,8 +151,8 @@ template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
                 results[run] = io.store_with(0, now.read_row(io, run), now.read_column(run), sums,
                                              SAME_WEIGHTS ? weights : by_run[run % PERIOD], loads[run % PERIOD]);
                 results[run].keep();
-                write(io, now, run, !HOLDS || is_last);
-                EACH(next, RUNS) if (next >= fetched(run) && next < fetched(run + 1)) fetch(io, next);
+                if (run % TOGETHER == TOGETHER - 1) EACH(j, TOGETHER) write(io, now, run - j, !HOLDS || is_last);
+                EACH(later, RUNS) if (later >= fetched(run) && later < fetched(run + 1)) fetch(io, later);
             }
         }
     }

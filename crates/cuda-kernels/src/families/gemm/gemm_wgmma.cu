@@ -26,7 +26,7 @@
 
 constexpr int TILES_ACROSS = ceil_div(Io::columns, TILE_N), SHARERS = PAIRED ? 2 : 1, CLUSTER = SHARERS * SPLIT_K;
 constexpr int TEAMS = ALTERNATE ? CONSUMERS : 1, TEAM_WARPS = 4 * CONSUMERS / TEAMS, STACK = TILE_M / 16 / TEAM_WARPS;
-constexpr int GROUPS = TILE_N / GROUP, RUNS = 2 * GROUPS, WIDENERS = 3;
+constexpr int GROUPS = TILE_N / GROUP, RUNS = 2 * GROUPS, WIDENERS = 3, MOST_PAUSES = 9;
 constexpr int HALF = ceil_div(GROUPS, 2), THIRD = ceil_div(GROUPS, 3), MOST_PIECES = ceil_div(GROUPS, THIRD);
 static_assert(TILE_M % 64 == 0 && TILE_N % GROUP == 0 && STEPS >= SPLIT_K);
 static_assert(SPLIT_K == 1 || (STACK == 1 && TEAMS == 1 && !PAIRED && STRIPE == TILES_ACROSS));
@@ -255,10 +255,9 @@ struct Block {
 
 #if HELD || ALTERNATE
     DEVICE void compute(int, const Pieces& pieces) const {
-        // With fewer steps than stages, the first warpgroup could come to the barrier twice before the second does.
-        constexpr bool LEADS = LEAD > 0 && STEPS > STAGES;
-        // The epilogue's loads have the last quarter of the steps to arrive in.
-        constexpr int FIRST = LEADS ? LEAD : 1, LAST = ceil_div(3 * STEPS, 4), PAUSES = lesser(LAST - FIRST + 1, 9);
+        // The epilogue's loads have the last quarter of the steps to arrive in, or else the wait for a turn.
+        constexpr bool EARLY = ALTERNATE && SHALLOW;
+        constexpr int LAST = EARLY ? 0 : ceil_div(3 * STEPS, 4), PAUSES = lesser(LAST, MOST_PAUSES);
         const int team = warp / TEAM_WARPS % TEAMS, own_row = group_row() + warp % 4 * 16;
         const Turns<TEAMS> turns(team);
         Pile<STACK, GROUPS, GROUPS> pile(io, s.columns[warp]);
@@ -266,15 +265,18 @@ struct Block {
         at.skip(team * steps);
         await_predecessor();
         int tile = first_tile + team * clusters;
+        const auto look_at = [&](int tile) {
+            const Corner corner = corner_of(tile);
+            pile.look_at(io, tile < pieces.whole ? corner.row + own_row : 0, corner.column);
+        };
+        if (LOOKS_AHEAD) look_at(tile);
         ROLLED for (; tile < pieces.whole; tile += TEAMS * clusters) {
             const Corner corner = corner_of(tile);
-            pile.move_to(io, corner.row + own_row, corner.column, GROUPS);
+            if (LOOKS_AHEAD) pile.move_on(), look_at(tile + clusters);
+            else pile.move_to(io, corner.row + own_row, corner.column, GROUPS);
+            if (EARLY) pile.meanwhile<1>(io, 0);
             Sum acc[STACK][GROUPS * 16];
-            if (LEADS && warp >= 4) sync_at<2 * WARPGROUP>(1);
-            multiply<GROUPS, PAUSES, FIRST, LAST>(at, turns, acc, [&](int pause) {
-                if (LEADS && pause == 0 && warp < 4) arrive_at<2 * WARPGROUP>(1);
-                pile.meanwhile<PAUSES>(io, pause);
-            });
+            multiply<GROUPS, PAUSES, LAST>(at, turns, acc, [&](int pause) { pile.meanwhile<PAUSES>(io, pause); });
             if (ALTERNATE) at.skip((TEAMS - 1) * steps);
             pile.finish(io, acc, tile + clusters >= pieces.whole);
         }
@@ -317,7 +319,7 @@ struct Block {
 #endif
 
     // The first WIDTH groups of the tile.
-    template <int WIDTH, int PAUSES = 0, int FIRST = 0, int LAST = 0, int COUNT, class Meanwhile = int>
+    template <int WIDTH, int PAUSES = 0, int LAST = 0, int COUNT, class Meanwhile = int>
     DEVICE void multiply(Cursor<STAGES>& at, const Turns<TEAMS>& turns, Sum (&acc)[STACK][COUNT],
                          Meanwhile meanwhile = 0) const {
 #if IN_PARTS
@@ -333,7 +335,7 @@ struct Block {
                 multiply_tiles((Sum(&)[WIDTH * 16])acc[slab], a_at, b_at, accumulate || shift + i > 0);
             }
         };
-        multiply_stages<GATHERED, PAUSES, FIRST, LAST>(s.ring, at, steps, turns, acc, issue, meanwhile);
+        multiply_stages<GATHERED, PAUSES, LAST>(s.ring, at, steps, turns, acc, issue, meanwhile);
 #endif
     }
 

@@ -13,6 +13,8 @@ use crate::launch::Target;
 const WORKING_REGISTERS: i64 = 44;
 /// Those allow for weights of so many.
 const BIAS_REGISTERS: i64 = 8;
+/// So many steps take less time than a load from memory.
+pub(super) const SHALLOW_STEPS: i64 = 4;
 /// What a loading thread keeps where it lends registers: with TMA, if it widens weights, and if it gathers.
 const KEPT_REGISTERS: [i64; 3] = [24, 56, 88];
 
@@ -50,8 +52,8 @@ pub struct Tile {
     pub alternate: bool,
     /// Whether results are written during the next tile: see `gemm_overlap.cuh`.
     pub held: bool,
-    /// The steps by which the first warpgroup leads the second, so that their epilogues come at different times.
-    pub lead: i64,
+    /// Whether it also makes the loads of its epilogue a tile ahead.
+    pub looks_ahead: bool,
     /// Whether it has narrower instructions for its last turn.
     pub narrows: bool,
     /// Of shared memory, for the weights of the epilogue.
@@ -81,7 +83,7 @@ impl Tile {
                     blocks: 1,
                     alternate: false,
                     held: false,
-                    lead: 0,
+                    looks_ahead: false,
                     narrows: false,
                     table_bytes: 0,
                     // A slab keeps those that it shuffles, and those that it got.
@@ -106,7 +108,9 @@ impl Tile {
                     let held = Self { held: true, ..large };
                     all.push(Self { alternate: true, ..large });
                     if large.runs() * epilogue.result_registers <= held.spare_registers(loading) + weight_registers {
-                        all.extend([0, 1, 2].map(|lead| Self { lead, ..held }));
+                        let looks_ahead = weights.steps() <= SHALLOW_STEPS
+                            && epilogue.can_look_ahead(held.runs(), held.spare_registers(loading));
+                        all.push(Self { looks_ahead, ..held });
                     }
                 }
             }
@@ -203,7 +207,6 @@ impl fmt::Debug for Tile {
         let flags = [(self.shifts > 1, 's'), (self.alternate, 'a'), (self.held, 'w'), (self.paired, 'p')];
         let flags: String = flags.into_iter().filter_map(|(set, letter)| set.then_some(letter)).collect();
         let share = [["", ""], ["h", "d"]][self.resident as usize - 1][self.blocks as usize - 1];
-        let lead = if self.lead > 0 { self.lead.to_string() } else { String::new() };
-        write!(f, "{}x{}{split}{flags}{share}{lead}", self.m, self.n)
+        write!(f, "{}x{}{split}{flags}{share}", self.m, self.n)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::epilogue::Epilogue;
 use super::product::Product;
-use super::tile::{Loading, Tile};
+use super::tile::{Loading, SHALLOW_STEPS, Tile};
 use super::{GROUP, Stream, image, parts};
 use crate::Step;
 use crate::device::Wgmma;
@@ -29,7 +29,8 @@ constants! {
         consumers: i64,
         alternate: bool,
         held: bool,
-        lead: i64,
+        shallow: bool,
+        looks_ahead: bool,
         narrows: bool,
         paired: bool,
         stripe: i64,
@@ -71,7 +72,8 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         consumers: roles.consumers,
         alternate: tile.alternate,
         held: tile.held,
-        lead: tile.lead,
+        shallow: weights.steps() <= SHALLOW_STEPS,
+        looks_ahead: tile.looks_ahead,
         narrows: tile.narrows,
         paired: tile.paired,
         stripe: stripe(step, product, epilogue, tile),

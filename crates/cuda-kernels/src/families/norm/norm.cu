@@ -3,9 +3,7 @@
 // TEAM threads, STRIDE apart, share a row. Each keeps HELD packs of WIDTH elements in registers; with LONGER, the rest
 // of the row is evaluated again in each pass.
 //
-// Where the rows pass the card in several turns, they are STREAMED: the next one is loaded while one is worked on. They
-// are then taken last to first, since the last are those that their writer left in the L2 cache, and the first are
-// those that their reader wants next.
+// Where the rows pass the card in several turns, they are STREAMED: the next one is loaded while one is worked on.
 #include "team.cuh"
 
 typedef Io::input_type T;
@@ -49,17 +47,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(PARAMETERS) {
             if (row < io.rows && first + h * STEP < io.length) weights[h] = io.store_weights(row, first + h * STEP);
         }
     };
-    const auto row_at = [&](Index turn) { return BACKWARDS && turn < io.rows ? Index(io.rows - 1 - turn) : turn; };
     Io::input_Loads loads[HELD];
     const auto fetch_input = [&](Index row) {
         EACH(h, HELD) if (row < io.rows && first + h * STEP < io.length) loads[h] = io.input_loads(row, first + h * STEP);
     };
-    if (EARLY) fetch_weights(row_at(blockIdx.x * TEAMS + team));
+    if (EARLY) fetch_weights(blockIdx.x * TEAMS + team);
     if (!io.wait()) return;
-    if (STREAMED) fetch_input(row_at(blockIdx.x * TEAMS + team));
+    if (STREAMED) fetch_input(blockIdx.x * TEAMS + team);
 
     ROLLED for (Index base = blockIdx.x * TEAMS; base < io.rows; base += gridDim.x * TEAMS) {
-        const Index row = row_at(base + team), next = row_at(base + team + gridDim.x * TEAMS);
+        const Index row = base + team, next = row + gridDim.x * TEAMS;
         Row own = {io, row, first, row < io.rows ? Position(io.length) : 0};
         if (!STREAMED) fetch_input(row);
         EACH(h, HELD) {
