@@ -3,7 +3,7 @@
 use unstall_cuda_kernels::launch::Target;
 use unstall_cuda_kernels::listing::Kernels;
 use unstall_cuda_kernels::{Choice, Listing, Step};
-use unstall_ir::{DType, Expr, Graph, NormKind, Op, Operand, Tensor, Unary, ValueId};
+use unstall_ir::{Attention, DType, Expr, Graph, NormKind, Op, Operand, Tensor, Unary, ValueId, Zeroed};
 use unstall_schedule::classes::Classes;
 
 use crate::gemm_graphs::{biased, counted_rows, weights};
@@ -209,6 +209,42 @@ fn every_shape_of_ring() {
     let (listing, calls) = (in_shapes(&listing, &SHAPES), calls(&graph, ["rows"], &[[3]]));
     assert!(listing.classes.len() > 1, "{listing}");
     Rig::new(device, listing).check(&graph, &calls, setup.tolerance);
+}
+
+/// A deep product, whose result is the four queries of one head.
+fn one_head(keys: i64) -> Graph {
+    let (mut g, dtype) = (Graph::default(), DType::F16);
+    let keys = g.dimension("keys", 0, keys, keys);
+    let x = g.input("x", dtype, shape![1, 3072]);
+    let cache = g.input("cache", dtype, shape![1, 1, keys, 64]);
+    let x = g.map(dtype, shape![1, 3072], |g, at| g.at(x, at).unary(Unary::Abs));
+    let q = project(&mut g, x, 256, &floats(dtype, true));
+    let q = Operand::new(shape![1, 1, 4, 64], |at| g.at(q, &[0.into(), &at[2] * 64 + &at[3]]));
+    let score = Operand::new(shape![1, 1, 4, keys], |_| Expr::result(DType::F32));
+    let heads = Attention { q, k: g.operand(cache), v: g.operand(cache), score, sink: None, zeroed: Zeroed::Never };
+    let y = g.compute(dtype, shape![1, 1, 4, 64], Op::Attention(Box::new(heads)));
+    emit(&mut g, y);
+    g
+}
+
+#[test]
+fn a_long_cache_is_split_over_the_card_behind_a_paced_stream() {
+    let Some(device) = gpu() else { return };
+    let (setup, graph) = (Setup::fp16(), one_head(2600));
+    let listing = setup.listing(&setup.plan(&graph), &Target { multiprocessors: 20, ..device.target() });
+    assert!(device.target().arch != 90 || listing.to_string().contains("split in scratch"), "{listing}");
+    Rig::new(device, listing).check(&graph, &calls(&graph, ["keys"], &[[2600], [300], [0]]), setup.tolerance);
+}
+
+#[test]
+fn a_decoders_kernels_each_take_one_of_two_places_on_every_multiprocessor() {
+    let (setup, card) = (Setup::fp16(), Target::usual(90).unwrap());
+    for keys in [100, 2600] {
+        let listing = setup.listing(&setup.plan(&one_head(keys)), &card);
+        let launches = listing.classes[0].entries.iter().map(|entry| &entry.launch);
+        let spread = launches.filter(|own| own.max_blocks == 132 && card.shared_bytes / own.shared_bytes.max(1) == 2);
+        assert_eq!(spread.count(), 2, "{listing}");
+    }
 }
 
 #[test]
