@@ -36,7 +36,7 @@ pub struct Form {
 
 pub const INT4: Form = Form { codes: DType::Code(Code::U4), block: 32, zero: Some(8.0), levels: None };
 const SHIFTED: Form = Form { zero: None, block: 16, ..INT4 };
-const INT8: Form = Form { codes: DType::I8, block: 4096, zero: Some(0.0), levels: None };
+pub const INT8: Form = Form { codes: DType::I8, block: 4096, zero: Some(0.0), levels: None };
 const E4M3: Form = Form { codes: DType::Code(Code::F8E4M3Fn), ..INT8 };
 const LEVELS: [f32; 16] = [-1., -0.7, -0.5, -0.4, -0.3, -0.2, -0.1, 0., 0.08, 0.16, 0.25, 0.3, 0.44, 0.56, 0.72, 1.];
 const FORMS: [Form; 9] = [
@@ -131,7 +131,7 @@ fn paired_columns() {
 #[test]
 fn every_kind_of_tile() {
     let (setup, graph) = (Setup::fp16(), products(DType::F16, 100, &[SHIFTED]));
-    if let Some(mut rig) = wgmma_rig::<Gemm>(&setup.plan(&graph), "128x96ap 64x32/3h 128x64p 128x64w 64x96d 128x64/2") {
+    if let Some(mut rig) = wgmma_rig::<Gemm>(&setup.plan(&graph), "128x96a 64x32/3h 128x64w 64x96d 128x64/2") {
         rig.check(&graph, &calls(&graph, ["rows"], &[[140], [0], [1]]), setup.tolerance);
     }
 }

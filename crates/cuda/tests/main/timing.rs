@@ -9,16 +9,15 @@ use unstall_cuda_kernels::{Choice, Listing};
 use unstall_ir::compose::{self, Count};
 use unstall_ir::reference::testing::random;
 use unstall_ir::{
-    Attention, Code, Combine, DType, Dim, Expr, Graph, NormKind, Op, Operand, Reduction, Tensor, ValueId, Zeroed,
+    Attention, Combine, DType, Dim, Expr, Graph, NormKind, Op, Operand, Reduction, Tensor, ValueId, Zeroed,
 };
 use unstall_schedule::classes::Classes;
 
 use crate::counts::boxes;
-use crate::eight_bit::quantised;
 use crate::few_rows::{Matrix, RMS, SHAPES, gated, in_shapes, normalise, project};
 use crate::graphs::{emit, emit_reduction, shape};
 use crate::harness::{Rig, Setup, compile_everywhere, compiler, gpu};
-use crate::packed::INT4;
+use crate::packed::{INT4, INT8};
 use crate::product::Layer;
 use crate::reduce::group_norm;
 
@@ -219,37 +218,30 @@ fn streamed_decoder_layers() {
 
 #[test]
 #[ignore = "a benchmark"]
-fn quantised_products() {
-    let (half, e4m3) = (DType::F16, DType::Code(Code::F8E4M3Fn));
-    let cases: [(_, Matrix); 4] =
-        [(half, &blank(half)), (half, &INT4.matrix(half)), (DType::I8, &blank(DType::I8)), (e4m3, &blank(e4m3))];
-    for (dtype, matrix) in cases {
+fn packed_products() {
+    let half = DType::F16;
+    let cases: [(Matrix, &[usize]); 3] =
+        [(&blank(half), &[0, 2]), (&INT4.matrix(half), &[0, 1, 3, 6, 10]), (&INT8.matrix(half), &[0, 3])];
+    for (matrix, ranks) in cases {
         let mut g = Graph::default();
-        for [rows, depth, columns] in [[4096, 4096, 4096], [8192, 1024, 4096], [64, 4096, 4096], [100_000, 64, 256]] {
-            let x = g.input(&format!("x{rows}"), dtype, shape![1, depth]);
-            let x =
-                g.map(dtype, shape![rows, depth], |g, at| g.at(x, &[0.into(), (&at[0] * 8 + &at[1]).modulo(depth)]));
-            let op = Op::MatMul { a: g.operand(x), b: matrix(&mut g, depth as usize, columns as usize) };
-            let sums = g.compute(if dtype == DType::I8 { DType::I32 } else { DType::F32 }, shape![rows, columns], op);
-            let y = g.map(dtype, shape![rows, columns], |g, at| match g.at(sums, at).cast(DType::F32) {
-                sum if dtype == half => sum,
-                sum => quantised(sum, dtype, 0.0),
-            });
-            let input = Operand { expr: g.operand(y).expr.cast(DType::F32), ..g.operand(y) };
+        for [rows, depth, columns] in [[4096, 4096, 4096], [8192, 1024, 4096], [2048, 8192, 2048], [64, 4096, 4096]] {
+            let x = g.input(&format!("x{rows}"), half, shape![1, depth]);
+            let x = g.map(half, shape![rows, depth], |g, at| g.at(x, &[0.into(), (&at[0] * 8 + &at[1]).modulo(depth)]));
+            let y = project(&mut g, x, columns as usize, matrix);
+            let input = g.operand(y);
             emit_reduction(&mut g, DType::F32, Reduction::Combine(Combine::Max), input, 1);
         }
         let (plan, target) = (Setup::fp32().plan(&g), card());
         let Classes { classes, measures } = Listing::classes(&plan);
         let ranked = |rank: usize| Kernels::choose(&plan, &target, &[], |step| Choice::best(step, rank + 1).pop());
-        let kernels: Vec<_> = [0, 1, 2, 4].into_iter().map(|rank| ranked(rank).unwrap()).collect();
+        let kernels: Vec<_> = ranks.iter().map(|&rank| ranked(rank).unwrap()).collect();
         let each = Classes { classes: vec![classes[0].clone(); kernels.len()], measures };
         let listing = Listing::with_kernels(plan.clone(), &target, each, kernels).unwrap();
         let Some(mut rig) = rig_for_timing(listing) else { continue };
-        let inputs =
-            g.inputs.iter().map(|port| noise(dtype, &[1, g[port.value].shape[1].max_value() as usize], 0xb7b7));
+        let inputs = g.inputs.iter().map(|port| noise(half, &[1, g[port.value].shape[1].max_value() as usize], 0xb7b7));
         let inputs: Vec<Tensor> = inputs.collect();
         for class in 0..rig.program.listing.classes.len() {
-            let products = rig.time(&inputs, Some(class), 5).launches.into_iter().filter(|own| own.0.contains("gemm"));
+            let products = rig.time(&inputs, Some(class), 10).launches.into_iter().filter(|own| own.0.contains("gemm"));
             println!("{}", products.map(|(name, time)| format!("{time:7.1} µs {name:38}")).collect::<String>());
         }
     }

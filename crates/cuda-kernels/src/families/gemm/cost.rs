@@ -42,7 +42,7 @@ impl<'a> Estimate<'a> {
         let (share, widening) = match self.loading {
             Loading::Widening(bytes) => (
                 bytes as f64 / LINE_BYTES as f64,
-                (fitted("gemm_widened_step", 90.0) + fitted("gemm_widened_column", 1.1) * n) / tile.blocks as f64,
+                (fitted("gemm_widened_step", 90.0) + fitted("gemm_widened_column", 1.7) * n) / tile.blocks as f64,
             ),
             _ if tile.parts => (2.0, super::parts::step_nanoseconds(tile)),
             _ => (1.0, 0.0),

@@ -143,6 +143,24 @@ template <u32 COLUMNS, u32 TEAM> DEVICE void widen_tile(const Chunk* records, Ch
         }
     }
 }
+
+// The same for four warps, which each take eight columns of every group. `before` comes ahead of the first store.
+template <int GROUPS, class Before> DEVICE void widen_groups(const Chunk* records, Chunk* tile, u32 warp, Before before) {
+    constexpr int TOGETHER = lesser(GROUPS, 24 / (Quarter::WORDS + 1));
+    const u32 lane = threadIdx.x % 32, at = swizzled(line_of(lane / 4), lane % 4 * 2) ^ 2 * warp * (LINE + 1);
+    UNROLL for (int first = 0; first < GROUPS; first += TOGETHER) {
+        Quarter quarters[TOGETHER];
+        EACH(i, lesser(TOGETHER, GROUPS - first)) {
+            quarters[i] = {records + (2 * (first + i) + warp / 2) * RECORD, warp % 2 * 32 + lane};
+        }
+        if (first == 0) before();
+        EACH(i, lesser(TOGETHER, GROUPS - first)) {
+            u32 pairs[8];
+            quarters[i].widen(pairs);
+            EACH(h, 2) write_words<16>(tile + (first + i) * PERMUTED_COLUMNS * LINE + (at ^ h), pairs + 4 * h);
+        }
+    }
+}
 #endif
 #else
 #define CODED false

@@ -14,7 +14,7 @@
 // With NARROWS, the tiles of a last turn that would leave half of the clusters idle are cut into two or three pieces,
 // side by side, which take narrower instructions.
 //
-// CODED weights land beside the stages, and the three warps after the one that loads widen them into the tiles of B.
+// CODED weights land in a ring of their own, LANDED long, and the four warps that load widen them into the tiles of B.
 //
 // The host defines the capitals and Io::wgmma. With GATHERED, gemm_image.cuh supplies A; otherwise TMA does.
 #include "gemm_epilogue.cuh"
@@ -26,11 +26,11 @@
 
 constexpr int TILES_ACROSS = ceil_div(Io::columns, TILE_N), SHARERS = PAIRED ? 2 : 1, CLUSTER = SHARERS * SPLIT_K;
 constexpr int TEAMS = ALTERNATE ? CONSUMERS : 1, TEAM_WARPS = 4 * CONSUMERS / TEAMS, STACK = TILE_M / 16 / TEAM_WARPS;
-constexpr int GROUPS = TILE_N / GROUP, RUNS = 2 * GROUPS, WIDENERS = 3, MOST_PAUSES = 9;
+constexpr int GROUPS = TILE_N / GROUP, RUNS = 2 * GROUPS, MOST_PAUSES = 9;
 constexpr int HALF = ceil_div(GROUPS, 2), THIRD = ceil_div(GROUPS, 3), MOST_PIECES = ceil_div(GROUPS, THIRD);
 static_assert(TILE_M % 64 == 0 && TILE_N % GROUP == 0 && STEPS >= SPLIT_K);
 static_assert(SPLIT_K == 1 || (STACK == 1 && TEAMS == 1 && !PAIRED && STRIPE == TILES_ACROSS));
-static_assert(!CODED || !GATHERED);
+static_assert(!CODED || !(GATHERED || PAIRED));
 static_assert(!GUARDED || (STRIPE == TILES_ACROSS && !NARROWS));
 
 #if GATHERED || IN_PARTS
@@ -85,8 +85,8 @@ struct Shared {
 #endif
     Ring<STAGES, SHARERS> ring;
 #if CODED
-    Chunk records[STAGES][chunks_of(TILE_N)];
-    Barrier landed[STAGES];
+    Chunk records[LANDED][chunks_of(TILE_N)];
+    Barrier landed[LANDED];
 
     DEVICE Chunk* weights(u32 stage, int) { return records[stage]; }
     DEVICE Barrier& weights_barrier(u32 stage) { return landed[stage]; }
@@ -111,7 +111,7 @@ struct Block {
     const int first_tile = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER;
     const int first_step = STEPS * rank / SPLIT_K;
     const int steps = STEPS % SPLIT_K == 0 ? STEPS / SPLIT_K : STEPS * (rank + 1) / SPLIT_K - first_step;
-    const int prefetched = min(steps, STAGES);
+    const int prefetched = min(steps, CODED ? LANDED : STAGES);
 
     struct Corner {
         int row, column, groups;
@@ -177,8 +177,8 @@ struct Block {
     }
 
     DEVICE void start() const {
-        s.ring.init(Loader::ARRIVALS + (CODED ? WIDENERS : 1), TEAM_WARPS);
-        if (CODED && threadIdx.x < STAGES) s.weights_barrier(threadIdx.x).init(1);
+        s.ring.init(Loader::ARRIVALS + 1, TEAM_WARPS);
+        if (CODED && threadIdx.x < LANDED) s.weights_barrier(threadIdx.x).init(1);
 #if SPLIT_K > 1
         if (threadIdx.x < TEAM_WARPS) s.sent[threadIdx.x].init(1), s.summed[threadIdx.x].init(SPLIT_K - 1);
 #endif
@@ -206,7 +206,7 @@ struct Block {
         specialise<CONSUMERS, KEPT_REGISTERS>(
             warp,
             [&] {
-                if (CODED && warp % 4 > 0) widen(pieces.count);
+                if (CODED) widen(rows, pieces, a);
                 else if (Loader::takes_part(warp)) load(rows, pieces, a);
             },
             [&] { compute(rows, pieces); });
@@ -236,16 +236,44 @@ struct Block {
         s.ring.close(at);
     }
 
-    // A stage's records are loaded only once it is free, so it needs no claim here.
-    DEVICE void widen(int tiles) const {
+    // The first warp also loads A, and the second the records. Those are asked for as soon as their place is free, so a
+    // stage waits for one trip to memory or for the widening, and not for both in turn.
+    template <class Source> DEVICE void widen(int rows, const Pieces& pieces, const Source& a) const {
 #if CODED
+        constexpr int WIDENED = 13;
+        Loader loader;
         Cursor<STAGES> at;
-        ROLLED for (int left = ceil_div(tiles - first_tile, clusters) * steps; left > 0; --left, at.advance()) {
-            s.landed[at.stage].wait(at.parity);
-            widen_tile<TILE_N, WIDENERS>(s.records[at.stage], s.stages[at.stage].b[0], (warp - 1) % 4);
-            fence_async_proxy();
-            __syncwarp();
-            if (elect()) s.ring.full[at.stage].arrive();
+        Cursor<LANDED> from, to;
+        to.skip(prefetched);
+        int next_tile = first_tile, next_step = prefetched, on_the_way = prefetched;
+        Corner next = corner_of(pieces, next_tile);
+        for (int tile = first_tile; tile < pieces.count; tile += clusters) {
+            const Corner corner = corner_of(pieces, tile);
+            loader.move_to(io, corner.row, rows, corner.column);
+            ROLLED for (int step = 0; step < steps; ++step, at.advance(), from.advance()) {
+                s.landed[from.stage].wait(from.parity);
+                widen_groups<GROUPS>(s.records[from.stage], s.stages[at.stage].b[0], warp % 4, [&] {
+                    Barrier& full = s.ring.claim(at);
+                    if (Loader::takes_part(warp)) {
+                        if (tile == first_tile && step == 0) await_predecessor();
+                        loader.load(io, a, s.stages[at.stage].a, first_step + step, full);
+                        if (step == prefetched - 1 && tile + clusters >= pieces.count) prefetch_upcoming(io);
+                    }
+                    __syncwarp();
+                });
+                fence_async_proxy();
+                __syncwarp();
+                sync_at<WARPGROUP>(WIDENED);
+                if (warp % 4 == 2 && elect()) s.ring.full[at.stage].arrive();
+                if (warp % 4 != 1) continue;
+                ROLLED for (--on_the_way; on_the_way < LANDED; ++on_the_way, ++next_step, to.advance()) {
+                    if (next_step == steps) {
+                        if (next_tile + clusters >= pieces.count) break;
+                        next = corner_of(pieces, next_tile += clusters), next_step = 0;
+                    }
+                    if (elect()) load_weights<1>(next, next_step, to.stage);
+                }
+            }
         }
 #endif
     }

@@ -117,6 +117,7 @@ impl Tile {
         }
         let least = |tile: &Self| if tile.shifts > 1 { 2 } else { 3 };
         all.retain(|tile| weights.suit(tile.n) && (!tile.overlaps() || product.computes_anywhere()));
+        all.retain(|tile| !tile.paired || weights.coding().is_none());
         all.retain(|&tile| !tile.parts || super::parts::suits(tile));
         all.retain(|tile| {
             tile.spare_registers(loading) + tile.overdraft() >= 0
@@ -167,14 +168,22 @@ impl Tile {
 
     /// The length of the ring, and the bytes of shared memory.
     pub(super) fn stages(self, target: &Target, steps: i64, loading: Loading) -> (i64, i64) {
+        let ([stages, _], bytes) = self.rings(target, steps, loading);
+        (stages, bytes)
+    }
+
+    /// The same with the length of the ring of records, which is shorter where that makes room for a fourth stage.
+    pub(super) fn rings(self, target: &Target, steps: i64, loading: Loading) -> ([i64; 2], i64) {
         let room = shared_room(target, self.resident);
         let owned_runs = (2 * self.n / GROUP + self.split - 1) / self.split;
         let fixed = self.m * 64 * owned_runs * (self.split - 1) + self.table_bytes + BARRIER_BYTES;
         let stage = (self.m + if self.shifts > 1 { 8 } else { 0 } + self.shifts * self.n) * LINE_BYTES;
         let stage = stage + if self.parts { self.n * LINE_BYTES } else { 0 };
-        let stage = stage + if let Loading::Widening(bytes) = loading { self.n * bytes } else { 0 };
-        let stages = ((room - fixed) / stage).min((2 * steps / self.shifts / self.split).clamp(4, 12));
-        (stages, stages * stage + fixed)
+        let records = if let Loading::Widening(bytes) = loading { self.n * bytes } else { 0 };
+        let stages = ((room - fixed) / (stage + records)).max(((room - fixed - 2 * records) / stage).min(4));
+        let stages = stages.min((2 * steps / self.shifts / self.split).clamp(4, 12));
+        let landed = (room - fixed - stages * stage).checked_div(records).map_or(0, |most| most.min(stages));
+        ([stages, landed], stages * stage + landed * records + fixed)
     }
 
     /// The turns of a cluster that a product needs.

@@ -40,6 +40,7 @@ constants! {
         resident: i64,
         kept_registers: i64,
         stages: i64,
+        landed: i64,
         shared_bytes: i64,
         steps: i64,
         gathered: bool,
@@ -51,7 +52,7 @@ constants! {
 pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
     let epilogue = &product.epilogue(step);
     let (mut io, loading, weights) = (Emitter::new(step), Loading::of(step, product), &product.weights);
-    let (stages, shared_bytes) = tile.stages(step.target, weights.steps(), loading);
+    let ([stages, landed], shared_bytes) = tile.rings(step.target, weights.steps(), loading);
     image::emit_operands(&mut io, product);
     match product.rows_map(step, tile.m) {
         Some(map) => io.parameter("const __grid_constant__ TensorMap a", Arg::TensorMap(map)),
@@ -82,6 +83,7 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         resident: tile.resident,
         kept_registers: roles.kept_registers,
         stages,
+        landed,
         shared_bytes,
         steps: weights.steps() / tile.shifts,
         gathered: loading == Loading::Gathering,
