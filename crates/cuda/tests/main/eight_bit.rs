@@ -152,6 +152,28 @@ fn every_kind_of_tile() {
 }
 
 #[test]
+fn lanes_trade_the_codes_of_a_residual_and_a_result() {
+    let mut g = Graph::default();
+    let rows = g.dimension("rows", 0, 300, 700);
+    let [x, before] = [16, 208].map(|width| {
+        let x = g.input(&format!("x{width}"), DType::F32, shape![rows, width]);
+        quantise(&mut g, x, DType::I8)
+    });
+    let (a, b) = (g.operand(x), weights(&mut g, DType::I8, &[16, 208]));
+    let sums = g.compute(DType::I32, shape![rows, 208], Op::MatMul { a, b });
+    let y = g.map(DType::I8, shape![rows, 208], |g, at| {
+        let [sum, before] = [sums, before].map(|value| g.at(value, at).cast(DType::F32));
+        quantised(sum * Expr::number(DType::F32, 1.0 / 1024.0) + before, DType::I8, 0.0)
+    });
+    let (a, b) = (g.operand(y), weights(&mut g, DType::I8, &[208, 8]));
+    finish(&mut g, DType::I8, shape![rows, 8], Op::MatMul { a, b });
+    if let Some(mut rig) = wgmma_rig::<Gemm>(&setup().plan(&g), "128x128w 128x160a 128x224w") {
+        assert!(rig.program.listing.sources.iter().any(|source| source.contains("BYTE_RUNS true")));
+        rig.check(&g, &calls(&g, ["rows"], &[[500], [1]]), 0.0);
+    }
+}
+
+#[test]
 fn every_byte_is_widened_exactly() {
     let (mut g, mut call) = (Graph::default(), vec![]);
     // A map of many elements moves them in packs.

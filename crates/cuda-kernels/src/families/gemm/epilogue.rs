@@ -33,6 +33,7 @@ constants! {
         runs_ahead: i64,
         period: i64,
         late_loads: bool,
+        byte_runs: bool,
         /// The runs whose loads fit in the registers that a hundred finished ones leave.
         freed_percent: i64,
     }
@@ -210,12 +211,18 @@ impl Epilogue {
         (io.fast, io.second_result, io.once) = (self.fast, self.other, true);
         io.late = late.iter().map(|load| load.0).collect();
         io.held_stores("store", &self.stores, &self.points, RUN >> u8::from(self.is_gated()));
+        let is_plain = self.stores.len() == 1 && !self.is_gated() && self.exists.is_none();
+        let bytes = is_plain && self.result_registers == 2 && self.columns().is_multiple_of(2 * RUN as i64);
+        if bytes {
+            io.held_stores("wide", &self.stores, &self.points, 2 * RUN);
+        }
         self.emit_shape(io, tile, 0, 0);
         let freed = RUN as i64 + registers - if held { self.result_registers } else { 0 };
         io.constants(Overlap {
             runs_ahead: spare.checked_div(registers).map_or(period, |ahead| ahead.clamp(0, period)),
             period,
             late_loads: !late.is_empty(),
+            byte_runs: bytes,
             freed_percent: 100 * freed / registers.max(1),
         });
     }

@@ -9,6 +9,9 @@
 //
 // Columns are permuted as in gemm_epilogue.cuh. A lane has ROWS runs in each group, numbered group by group. It computes
 // all of them without a branch: one that does not exist reads row or column 0, and is not written.
+//
+// The way to the L2 cache takes as long for 32 bytes of a row as for 64. So with BYTE_RUNS, neighbouring lanes
+// trade those of two groups, and each moves 16 bytes of one.
 #pragma once
 #include "gemm_epilogue.cuh"
 
@@ -36,10 +39,32 @@ template <int GROUPS> struct ColumnWeights {
     }
 };
 
+// Between a lane's own runs of two groups, and two neighbouring runs of the first group for even lanes and of the second
+// for odd ones. It is its own inverse.
+template <class Run> DEVICE void trade(Run& first, Run& second) {
+    u32 a[2], b[2];
+    memcpy(a, &first, sizeof(Run)), memcpy(b, &second, sizeof(Run));
+    const bool odd = threadIdx.x % 2;
+    EACH(i, 2) {
+        const u32 got = __shfl_xor_sync(ALL_LANES, odd ? a[i] : b[i], 1);
+        a[i] = odd ? got : a[i], b[i] = odd ? b[i] : got;
+    }
+    memcpy(&first, a, sizeof(Run)), memcpy(&second, b, sizeof(Run));
+}
+
 // A warp's SLABS slabs of 16 rows, 64 apart, in a tile of TILE_GROUPS or in a last piece of one.
 template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
     static constexpr bool IS_PIECE = GROUPS < TILE_GROUPS, HOLDS = HELD && !IS_PIECE, LOOKS = LOOKS_AHEAD && HOLDS;
     static constexpr int ROWS = 2 * SLABS, RUNS = ROWS * GROUPS, AHEAD = lesser(RUNS_AHEAD, RUNS);
+
+#if BYTE_RUNS
+    static constexpr bool LOADS_BYTES =
+        sizeof(Io::store_Loads) == 8 && sizeof(Io::wide_Loads) == 16 && PERIOD == ROWS * TILE_GROUPS;
+#else
+    static constexpr bool LOADS_BYTES = false;
+#endif
+    static DEVICE constexpr bool is_traded(int run) { return BYTE_RUNS && run / ROWS < GROUPS / 2 * 2; }
+    static DEVICE constexpr bool is_second(int run) { return run / ROWS % 2 == 1; }
 
     struct Place {
         int rows[ROWS], first_column, columns_left;
@@ -52,6 +77,14 @@ template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
         }
         DEVICE int read_row(const Io& io, int run) const { return has_row(io, run) ? row(run) : 0; }
         DEVICE int read_column(int run) const { return has_column(run) ? column(run) >> GATED : 0; }
+
+        // Where a lane has two neighbouring runs once it has traded, as it is seen from the first group.
+        DEVICE Place traded() const {
+            Place place = *this;
+            const int further = threadIdx.x % 2 * (GROUP - RUN);
+            place.first_column += further, place.columns_left -= further;
+            return place;
+        }
     };
 
     ColumnWeights<TILE_GROUPS>& table;
@@ -96,7 +129,7 @@ template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
     // Where it LOOKS_AHEAD, these two stand for `move_to`.
     DEVICE void look_at(const Io& io, int position, int column) {
         aim(io, next, position, column, GROUPS);
-        EACH(run, PERIOD) upcoming[run] = io.store_loads(0, next.read_row(io, run), next.read_column(run));
+        EACH(run, PERIOD) load(io, next, run, upcoming);
     }
     DEVICE void move_on() {
         before = now, now = next;
@@ -106,12 +139,35 @@ template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
 
     DEVICE void fetch(const Io& io, int run) {
         if (run >= PERIOD || LOOKS) return;
-        const int row = now.read_row(io, run), column = now.read_column(run);
-        if (!SAME_WEIGHTS) by_run[run] = io.store_weights(0, row, column);
-        loads[run] = io.store_loads(0, row, column);
+        if (!SAME_WEIGHTS) by_run[run] = io.store_weights(0, now.read_row(io, run), now.read_column(run));
+        load(io, now, run, loads);
+    }
+
+    static DEVICE void load(const Io& io, const Place& place, int run, Io::store_Loads (&to)[RUNS]) {
+#if BYTE_RUNS
+        if (LOADS_BYTES && is_traded(run)) {
+            if (is_second(run)) return;
+            const auto both = io.wide_loads(0, place.read_row(io, run), place.traded().read_column(run));
+            if constexpr (LOADS_BYTES) EACH(i, 2) memcpy(&to[run + i * ROWS], (const char*)&both + 8 * i, 8);
+            return;
+        }
+#endif
+        to[run] = io.store_loads(0, place.read_row(io, run), place.read_column(run));
     }
 
     DEVICE void write(const Io& io, const Place& place, int run, bool due) const {
+#if BYTE_RUNS
+        if (is_traded(run)) {
+            if (!is_second(run)) return;
+            const Place own = place.traded();
+            Io::wide_Results both;
+            EACH(i, 2) memcpy((char*)&both + 8 * i, &results[run - ROWS + i * ROWS], 8);
+            if (due && own.has_row(io, run) && own.has_column(run - ROWS)) {
+                io.wide_write(0, own.row(run), own.column(run - ROWS), both);
+            }
+            return;
+        }
+#endif
 #if CROPPED
         due = due && io.exists(0, place.read_row(io, run), place.column(run))[0];
 #endif
@@ -148,8 +204,10 @@ template <int SLABS, int GROUPS, int TILE_GROUPS> struct Pile {
                     const Sum sum = acc[i / 2][accumulator(2 * group + i % 2, j)];
                     sums[j] = CODED ? Sum(sum * gain) : sum;
                 }
+                if constexpr (LOADS_BYTES) if (is_traded(run) && !is_second(run)) trade(loads[run], loads[run + ROWS]);
                 results[run] = io.store_with(0, now.read_row(io, run), now.read_column(run), sums,
                                              SAME_WEIGHTS ? weights : by_run[run % PERIOD], loads[run % PERIOD]);
+                if constexpr (BYTE_RUNS) if (is_traded(run) && is_second(run)) trade(results[run - ROWS], results[run]);
                 results[run].keep();
                 if (run % TOGETHER == TOGETHER - 1) EACH(j, TOGETHER) write(io, now, run - j, !HOLDS || is_last);
                 EACH(later, RUNS) if (later >= fetched(run) && later < fetched(run + 1)) fetch(io, later);
