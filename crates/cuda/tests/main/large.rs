@@ -3,11 +3,13 @@
 //! Each runs for long enough to meet the card's power limit. `UNSTALL_TEST_LAYERS` may replace `LAYERS`,
 //! which `scripts/fit` times too.
 
+use std::collections::BTreeMap;
+
 use unstall_cuda_kernels::families::gemm::Gemm;
 use unstall_cuda_kernels::listing::Kernels;
 use unstall_cuda_kernels::{Choice, Family, Listing, Step};
 use unstall_ir::reference::testing::random_in;
-use unstall_ir::{Code, DType, Dim, Expr, Graph, NormKind, Op, Tensor, Unary, ValueId};
+use unstall_ir::{Code, DType, Dim, Expr, Graph, NormKind, Op, Operand, Tensor, Unary, ValueId};
 use unstall_schedule::classes::Classes;
 
 use crate::eight_bit::quantised;
@@ -15,7 +17,8 @@ use crate::graphs::{emit, shape};
 use crate::harness::Setup;
 use crate::timing::{blank, card, noise, rig_for_timing};
 
-/// The type, rows, depth and columns; what follows the bias, where `codes` is a residual of those; and the tiles to time
+/// The type, rows, depth and columns; what follows the bias, where `codes` is a residual of those,
+/// or `activations` for a second matrix of those; and the tiles to time
 /// beside the estimate's.
 pub const LAYERS: &str = "\
     f16 12288 1024 1024 norm 128x256wp 128x256w 128x256p 128x128ap
@@ -40,7 +43,9 @@ pub const LAYERS: &str = "\
     i8 12288 4096 1024 residual 128x256wp 128x128ap
     i8 12544 256 1024 codes 128x128a 128x128w 128x192w 128x256w 128x64d
     i8 200704 64 256 codes 128x128a 128x128w 128x256w 128x64d
-    f8 12288 1024 3072 nothing 128x256wp 128x192ap 128x128ap";
+    f8 12288 1024 3072 nothing 128x256wp 128x192ap 128x128ap
+    f16 4096 4096 4096 activations [128,256,1] [128,128,1]
+    f16 4096 512 4096 activations [128,256,1] [128,128,1] [128,64,2]";
 const SEED: i64 = 16384;
 /// For each tile, and twice as long before the first.
 const MICROSECONDS: f64 = 24_000.0;
@@ -48,7 +53,10 @@ const MICROSECONDS: f64 = 24_000.0;
 /// A product whose operands maps have just written.
 fn layer(dtype: DType, [rows, depth, columns]: [i64; 3], then: &str) -> Graph {
     let mut g = Graph::default();
-    let (width, rows) = (columns as usize, g.dimension("rows", 1, rows, rows.max(1 << 14)));
+    let (width, rows) = (
+        columns as usize,
+        g.dimension("rows", if then == "activations" { columns } else { 1 }, rows, rows.max(1 << 14)),
+    );
     g.input("rows", DType::F16, shape![rows]);
     // A second reader keeps a value in memory.
     let keep = |g: &mut Graph, x: ValueId| {
@@ -67,7 +75,13 @@ fn layer(dtype: DType, [rows, depth, columns]: [i64; 3], then: &str) -> Graph {
     let residual = residual.then(|| spread(&mut g, if then == "codes" { dtype } else { DType::F16 }, columns));
     let residual = residual.map(|x| keep(&mut g, x));
     let x = spread(&mut g, dtype, depth);
-    let op = Op::MatMul { a: g.operand(x), b: blank(dtype)(&mut g, depth as usize, width) };
+    let b = if then == "activations" {
+        let b = spread(&mut g, dtype, depth);
+        g.permuted(b, &[1, 0])
+    } else {
+        blank(dtype)(&mut g, depth as usize, width)
+    };
+    let op = Op::MatMul { a: g.operand(x), b: Operand { shape: shape![depth, columns], ..b } };
     let sums = g.compute(if dtype == DType::I8 { DType::I32 } else { DType::F32 }, shape![rows, columns], op);
     let [scale, bias] = [1, 2].map(|seed| g.constant(random_in(DType::F32, &[width], 0.0, 1e-3, seed)));
     let is_coded = dtype.size() == 1 && matches!(then, "gelu" | "codes");
@@ -111,15 +125,18 @@ pub fn time_tiles(line: &str) -> Vec<(usize, String, f64)> {
     let (plan, target) = (Setup::fp16().plan(&graph), card());
     let Classes { classes, measures } = Listing::classes(&plan);
     let with_tile = |name: &&str| {
-        let is_it = |own: &Gemm| matches!(own, Gemm::Wgmma(tile) if format!("{tile:?}") == *name);
+        let is_it = |own: &Gemm| format!("{own:?}").replace(' ', "").contains(&format!("({name})"));
         let prefer = |step: Step| Gemm::candidates(step).into_iter().find(is_it).map(Choice::new);
         Kernels::choose(&plan, &target, &[rows], prefer).unwrap()
     };
-    let kernels: Vec<_> = words[4..].iter().map(with_tile).collect();
+    let step = plan.graph.nodes.iter().position(|node| node.op.matrices() > 0).unwrap();
+    let named = |kernels: Vec<Kernels>| {
+        (kernels.iter().find(|own| own.steps().start == step).unwrap().configuration.clone(), kernels)
+    };
+    let (names, kernels): (Vec<_>, Vec<_>) =
+        words[4..].iter().map(with_tile).map(named).collect::<BTreeMap<_, _>>().into_iter().unzip();
     let each = Classes { classes: vec![classes[0].clone(); kernels.len()], measures };
     let listing = Listing::with_kernels(plan.clone(), &target, each, kernels).unwrap();
-    let (step, count) =
-        (plan.graph.nodes.iter().position(|node| node.op.matrices() > 0).unwrap(), listing.classes.len());
     let Some(mut rig) = rig_for_timing(listing) else { return vec![] };
     let input = |(number, value): (usize, ValueId)| {
         noise(graph[value].dtype, &[if number == 0 { rows } else { SEED } as usize], 0xb7b7)
@@ -128,12 +145,11 @@ pub fn time_tiles(line: &str) -> Vec<(usize, String, f64)> {
     // A timing runs the call twice over: as a whole, and by its launches.
     let runs = (MICROSECONDS / 2.0 / rig.time(&inputs, Some(0), 2).whole) as usize + 1;
     rig.time(&inputs, Some(0), 2 * runs);
-    let time = |class: usize| {
-        let launches = rig.time(&inputs, Some(class), runs).launches;
-        let (name, time) = launches.iter().find(|own| own.0.starts_with("gemm_wgmma")).unwrap();
-        (step, format!("Wgmma({})", name.split(' ').nth(2).unwrap()), *time)
+    let time = |(class, name): (usize, String)| {
+        let launches = rig.time(&inputs, Some(rig.program.listing.class_of(class)), runs).launches;
+        (step, name, launches.iter().find(|own| own.0.starts_with("gemm_")).unwrap().1)
     };
-    (0..count).map(time).collect()
+    names.into_iter().enumerate().map(time).collect()
 }
 
 #[test]
