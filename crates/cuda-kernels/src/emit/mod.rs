@@ -87,7 +87,7 @@ pub struct Emitter<'a> {
     pub exact: bool,
     /// Whether a function's `weights` part takes all that no kernel writes: inputs too, and loads under conditions.
     pub eager: bool,
-    /// Whether the kernel evaluates each point once, so that it is done with what it has loaded.
+    /// Whether the kernel loads whole lines once, and so is done with them.
     pub once: bool,
     /// Whether an index out of range only sets `io.suspect`, which takes no branch. The kernel must then check again.
     pub suspects: bool,

@@ -209,7 +209,7 @@ fn a_transposed_convolution() {
 fn a_transposed_convolution_runs_by_phases() {
     let graph = layer(24, 16, &[(4, 2, 1, 1.into()), (3, 3, 1, 0.into())], true);
     check(Setup::fp16(), &graph, 1, &images(&graph));
-    check_tiles(&graph, "128x96a 64x32h patch1x1x96*2", &images(&graph));
+    check_tiles(&graph, "128x96a 64x32h patch1x1x96*3", &images(&graph));
     let mut graph = Graph::default();
     let length = graph.dimension("length", 1, 50, 140);
     let x = graph.input("x", DType::F16, vec![2.into(), length.clone(), 64.into()]);
@@ -222,8 +222,8 @@ fn a_transposed_convolution_runs_by_phases() {
 fn patches_serve_all_taps_at_any_depth() {
     let (same, strided) = (|| (3, 1, 1, 1.into()), || (3, 2, 1, 1.into()));
     for (channels, columns, windows, patches) in [
-        (64, 64, [same(), same()], "patch1x2x64*3 patch1x1x32*1"),
-        (96, 40, [strided(), (2, 1, 3, 4.into())], "patch2x1x32*2"),
+        (64, 64, [same(), same()], "patch2x1x64*3 patch1x1x32*4"),
+        (96, 40, [strided(), (2, 1, 3, 4.into())], "patch1x1x32*3"),
         (16, 16, [same(), strided()], "patch2x2x32*3"),
         (3, 32, [(7, 2, 1, 3.into()), (7, 2, 1, 3.into())], "patch1x1x32*4"),
         (24, 8, [same(), same()], "patch1x4x32*3"),
@@ -233,7 +233,7 @@ fn patches_serve_all_taps_at_any_depth() {
             rig.check(&graph, &images(&graph), Setup::fp16().tolerance);
         }
     }
-    check_tiles(&sequence(), "patch1x2x32*2", &calls(&sequence(), ["length"], &[[140], [12], [37], [38], [39]]));
+    check_tiles(&sequence(), "patch1x2x32*4", &calls(&sequence(), ["length"], &[[140], [12], [37], [38], [39]]));
 }
 
 #[test]

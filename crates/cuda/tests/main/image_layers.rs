@@ -19,7 +19,7 @@ fn add(g: &mut Graph, shape: Vec<Dim>, layer: impl FnOnce(&mut Graph, ValueId) -
 pub fn group_norms() -> Graph {
     let mut g = Graph::default();
     g.dimension("n", 1, 1, 1);
-    for (images, pixels, groups, group) in [(2, 256, 32, 40), (2, 4096, 32, 10)] {
+    for (images, pixels, groups, group) in [(2, 4096, 32, 10), (2, 15360, 32, 10), (1, 262_144, 32, 4)] {
         let whole = shape![images, pixels, groups * group];
         add(&mut g, whole.clone(), |g, x| {
             let x = g.reshape(x, shape![whole[0], pixels, groups, group]);
@@ -55,7 +55,7 @@ pub fn narrow_convolutions() -> Graph {
 pub fn filters() -> Graph {
     let mut g = Graph::default();
     g.dimension("n", 1, 1, 1);
-    for (images, side, channels, taps, stride) in [(32, 56, 96, 7, 1), (32, 14, 672, 5, 1)] {
+    for (images, side, channels, taps, stride) in [(32, 56, 96, 7, 1), (32, 14, 384, 7, 1)] {
         depthwise::add_layer(&mut g, DType::F16, shape![images, side, side], channels, [taps, stride, 1]);
     }
     g

@@ -3,9 +3,6 @@
 // A thread owns WIDTH channels of a tile of TILE_Y x TILE_X outputs, which lie a dilation apart, so that their windows
 // overlap. It loads each input of the tile once, and neighbouring threads take neighbouring channels.
 //
-// With AHEAD, lines are loaded that many before their turn, and those outside the image are skipped. The columns
-// outside it are the same in every line, so their registers stay blank.
-//
 // 8-bit integers are multiplied as floats too, less the code that pads them. Their sums start from WHOLE, beside which
 // every one is exact and lies in the low bits.
 
@@ -66,47 +63,28 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
             if (padding != 0) EACH(y, TAPS_Y) EACH(x, TAPS_X) start += padding * io.weight(y, x, channel)[j];
             EACH(y, TILE_Y) EACH(x, TILE_X) sums[y][x][j] = start;
         }
-        const auto is_inside = [&](int line) { return u32(top + line * DILATION_Y) < u32(io.input_height); };
-        const auto pixel = [&](int line, int x) {
-            return corner + i64(line * DILATION_Y) * io.line_stride + i64(x * DILATION_X) * io.pixel_stride;
-        };
-        Pack<f32, WIDTH> weights[AHEAD ? TAPS_Y : 1][TAPS_X];
-        const auto add = [&](int line, const Line& inputs) {
+#pragma unroll LINES_UNROLLED
+        for (int line = 0; line < SPAN_Y; ++line) {
+            const Stored* const pixels = corner + i64(line * DILATION_Y) * io.line_stride;
+            const u32 width = u32(top + line * DILATION_Y) < u32(io.input_height) ? io.input_width : 0;
+            Line inputs;
+            fill(inputs, padding);
+            EACH(x, SPAN_X) {
+                const i32 along = x * DILATION_X;
+                if (u32(left + along) < width) inputs[x] = load<WIDTH>(pixels + i64(along) * io.pixel_stride);
+            }
             EACH(y, TILE_Y) {
                 const int tap_y = line - y * STRIDE_Y;
                 if (tap_y < 0 || tap_y >= TAPS_Y) continue;
                 EACH(tap_x, TAPS_X) {
-                    const auto weight = AHEAD ? weights[tap_y][tap_x] : io.weight(tap_y, tap_x, channel);
+                    const auto weight = io.weight(tap_y, tap_x, channel);
                     EACH(x, TILE_X) EACH(j, WIDTH) {
-                        sums[y][x][j] = fmaf(input_of(inputs[x * STRIDE_X + tap_x], j, padding), weight[j], sums[y][x][j]);
+                        const f32 input = input_of(inputs[x * STRIDE_X + tap_x], j, padding);
+                        sums[y][x][j] = fmaf(input, weight[j], sums[y][x][j]);
                     }
                 }
             }
-        };
-#if AHEAD
-        u32 columns = 0;
-        EACH(x, SPAN_X) columns |= u32(u32(left + x * DILATION_X) < u32(io.input_width)) << x;
-        Line inputs[AHEAD + 1];
-        EACH(i, AHEAD + 1) fill(inputs[i], padding);
-        EACH(line, SPAN_Y + AHEAD) {
-            if (line < SPAN_Y) {
-                const u32 wanted = is_inside(line) ? columns : 0;
-                EACH(x, SPAN_X) if (wanted >> x & 1) inputs[line % (AHEAD + 1)][x] = load<WIDTH>(pixel(line, x));
-            }
-            const int next = line + 1 - AHEAD, own = line - AHEAD;
-            if (next >= 0 && next < TAPS_Y) EACH(x, TAPS_X) weights[next][x] = io.weight(next, x, channel);
-            if (own >= 0 && is_inside(own)) add(own, inputs[own % (AHEAD + 1)]);
         }
-#else
-#pragma unroll LINES_UNROLLED
-        for (int line = 0; line < SPAN_Y; ++line) {
-            const u32 width = is_inside(line) ? io.input_width : 0;
-            Line inputs;
-            fill(inputs, padding);
-            EACH(x, SPAN_X) if (u32(left + x * DILATION_X) < width) inputs[x] = load<WIDTH>(pixel(line, x));
-            add(line, inputs);
-        }
-#endif
         const auto shared_weights = io.store_weights(0, 0, 0, channel);
         EACH(y, TILE_Y) {
             const i32 at_y = first_y + y * DILATION_Y;

@@ -21,7 +21,6 @@ constants! {
         stored: DType,
         index: DType,
         width: i64,
-        ahead: i64,
         backwards: bool,
         /// Blocks on a multiprocessor.
         resident: i64,
@@ -45,7 +44,6 @@ pub const FAMILY: Entry = Entry::of::<Depthwise>();
 pub struct Depthwise {
     pub tile: [i64; 2],
     pub width: i64,
-    pub ahead: i64,
 }
 
 #[derive(Clone)]
@@ -138,15 +136,8 @@ impl<'a> Problem<'a> {
     }
 
     /// The sums, two lines of inputs, the weights that several lines of outputs share, and addresses.
-    fn registers(&self, Depthwise { tile: [height, length], width, ahead }: Depthwise) -> i64 {
+    fn registers(&self, Depthwise { tile: [height, length], width }: Depthwise) -> i64 {
         let [y, x] = &self.axes;
-        if ahead > 0 {
-            let (weights, words) =
-                (((height - 1) * y.stride + 2).min(y.taps) * x.taps, (width * self.stored().size() as i64 + 3) / 4);
-            return width * (height * length + x.span(length) / 2 + weights)
-                + (ahead + 1) * words * x.span(length)
-                + 24;
-        }
         let weights = if height > 1 { ((height - 1) * y.stride + 1).min(y.taps) * x.taps } else { 2 };
         width * (height * length + 3 * x.span(length) / 2 + weights) + 24
     }
@@ -159,7 +150,7 @@ impl<'a> Problem<'a> {
         let (taps, outputs) = (self.axes[0].taps * self.axes[1].taps, own.tile[0] * own.tile[1]);
         let mut epilogue = 0;
         self.step.node().stores.iter().for_each(|store| store.expr.visit(&mut |_| epilogue += 1));
-        let each_input = if own.ahead > 0 { 2 } else { 3 } + own.width * (2 / self.stored().size() as i64);
+        let each_input = 3 + own.width * (2 / self.stored().size() as i64);
         60 + outputs * (8 + own.width * (taps + epilogue)) + self.inputs(own) * each_input + 2 * taps
     }
 
@@ -191,15 +182,13 @@ impl Family for Depthwise {
         for width in [1, 2, 4, 8].into_iter().filter(|&width| problem.allows(width)) {
             for height in sizes(&problem.axes[0], &[1, 2, 4, 7]) {
                 for length in sizes(&problem.axes[1], &[1, 2, 4, 7, 8]) {
-                    all.extend([0, 2].map(|ahead| Self { tile: [height, length], width, ahead }));
+                    all.push(Self { tile: [height, length], width });
                 }
             }
         }
         all.retain(|&own| {
             problem.registers(own) <= MAX_REGISTERS
-                && (own.ahead == 0
-                    || problem.axes[1].span(own.tile[1]) <= 32 && own.ahead < problem.axes[0].span(own.tile[0]))
-                && (own.tile[0] == 1 && own.ahead == 0 || problem.instructions(own) <= MAX_INSTRUCTIONS)
+                && (own.tile[0] == 1 || problem.instructions(own) <= MAX_INSTRUCTIONS)
         });
         all
     }
@@ -211,7 +200,11 @@ impl Family for Depthwise {
                 (step.typical(&problem.items(own)) as f64 / THREADS as f64 / f64::from(step.target.multiprocessors))
                     .ceil();
             let threads = blocks * THREADS as f64;
-            let arithmetic = threads * problem.instructions(own) as f64 / fitted("depthwise instructions", 190.0);
+            // On an H100, a 7x7 layer took 31 µs in tiles of 4x4x2, and 39 in the long code of 4x7x2 or 4x8x2.
+            let instructions = problem.instructions(own) as f64;
+            let excess = (instructions - fitted("depthwise short code", 2500.0)).clamp(0.0, 2500.0);
+            let arithmetic = threads * instructions * (1.0 + excess / fitted("depthwise long code", 5000.0))
+                / fitted("depthwise instructions", 190.0);
             // A load of fewer than four bytes a thread takes as long as one of four.
             let bytes =
                 (own.width * problem.stored().size() as i64).max(4) * (problem.inputs(own) + own.tile[0] * own.tile[1]);
@@ -224,7 +217,7 @@ impl Family for Depthwise {
 
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
         let (node, problem) = (step.node(), Problem::of(step).expect("it was a candidate"));
-        let (Problem { conv, image, axes: [y, x], .. }, &Self { tile, width, ahead }) = (&problem, self);
+        let (Problem { conv, image, axes: [y, x], .. }, &Self { tile, width }) = (&problem, self);
         let (last, items) = (node.shape.len() - 1, problem.items(*self));
         let varies = |part: &unstall_ir::Expr| {
             matches!(part.kind(), Part::Load { value, .. } if step.plan.places[value.index()] == Place::Weight)
@@ -237,7 +230,6 @@ impl Family for Depthwise {
             stored: problem.stored(),
             index: index_of(&items),
             width,
-            ahead,
             backwards: step.runs_backwards(),
             resident: problem.resident(*self),
             shares_weights: !node.stores.iter().any(|store| store.expr.any(varies)),
@@ -280,8 +272,7 @@ impl Family for Depthwise {
             &Points::merged(&node.shape, [0..1, lines, pixels, last..last + 1]),
             width as usize,
         );
-        let (max_blocks, detail) =
-            (step.grid(&items.ceil_div(THREADS)), format!("{}x{}x{width}+{ahead}", tile[0], tile[1]));
+        let (max_blocks, detail) = (step.grid(&items.ceil_div(THREADS)), format!("{}x{}x{width}", tile[0], tile[1]));
         Ok(vec![Launch { max_blocks, detail, ..io.finish("depthwise.cu", "depthwise", THREADS as u32) }])
     }
 }

@@ -191,7 +191,7 @@ impl Epilogue {
 
     /// Writes the stores of one run.
     pub fn emit_stores(&self, io: &mut Emitter, name: &str) {
-        (io.fast, io.second_result, io.once) = (self.fast, self.other, true);
+        (io.fast, io.second_result) = (self.fast, self.other);
         io.stores(name, &self.stores, &self.points, RUN >> u8::from(self.is_gated()));
     }
 
@@ -208,7 +208,7 @@ impl Epilogue {
         let period = period.filter(|period| period * self.registers <= spare).unwrap_or(runs);
         let late = if period * self.registers > spare { &self.shared[..] } else { &[] };
         let registers = self.registers - late.iter().map(|load| load.1).sum::<i64>();
-        (io.fast, io.second_result, io.once) = (self.fast, self.other, true);
+        (io.fast, io.second_result) = (self.fast, self.other);
         io.late = late.iter().map(|load| load.0).collect();
         io.held_stores("store", &self.stores, &self.points, RUN >> u8::from(self.is_gated()));
         let is_plain = self.stores.len() == 1 && !self.is_gated() && self.exists.is_none();

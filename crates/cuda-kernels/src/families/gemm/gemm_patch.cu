@@ -86,7 +86,7 @@ DEVICE void multiply(u32 patch, u32 weights, Sum (&acc)[STACK][GROUPS * 16]) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_patch(PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_patch(PARAMETERS) {
     release_successor();
     Io io(ARGUMENTS);
     Shared& s = shared_memory<Shared>();

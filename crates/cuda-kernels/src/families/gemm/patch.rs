@@ -21,12 +21,13 @@ const MOST_INSTRUCTIONS: i64 = 200;
 /// What a thread needs besides its sums and early loads.
 const WORKING_REGISTERS: i64 = 40 + 8 * BATCH;
 const MOST_COLUMN_TILES: i64 = 8;
+/// Warpgroups in a block. On an H100, two took up to 1.7 times as long as four.
+const TEAMS: [i64; 2] = [3, 4];
 
 constants! {
     struct Constants {
         tile_n: i64,
         teams: i64,
-        resident: i64,
         shared_bytes: i64,
         backwards: bool,
         /// Of a pixel, in chunks.
@@ -135,7 +136,7 @@ impl Patch {
                     && own.slabs() * layout.instructions() <= MOST_INSTRUCTIONS
                     && own.shared_bytes(&layout) <= shared_room(step.target, 1)
             };
-            let of_width = |columns| (1..=4).map(move |teams| Self { stack, columns, teams });
+            let of_width = |columns| TEAMS.map(move |teams| Self { stack, columns, teams });
             all.extend(widths.clone().flat_map(of_width).filter(fits));
         }
         all
@@ -149,13 +150,8 @@ impl Patch {
         self.stack[0] * self.stack[1]
     }
 
-    /// Blocks whose registers fit on a multiprocessor. With two, the next kernel's can start beside this one's.
-    fn resident(self) -> i64 {
-        if self.teams <= 2 { 2 } else { 1 }
-    }
-
     fn spare_registers(self) -> i64 {
-        (512 / (self.teams * self.resident()) / 8 * 8).min(255) - self.slabs() * self.columns / 2 - WORKING_REGISTERS
+        512 / self.teams / 8 * 8 - self.slabs() * self.columns / 2 - WORKING_REGISTERS
     }
 
     fn shared_bytes(self, layout: &Layout) -> i64 {
@@ -174,7 +170,7 @@ impl Patch {
         let each = (tiles - 1) / blocks + 1;
         let (turns, busy) = (((each - 1) / self.teams + 1) as f64, tiles as f64 / (each * blocks) as f64);
 
-        let instruction = (0.254 * n).max(fitted("patch_instruction", 11.0) + 0.16 * n);
+        let instruction = fitted("patch_instruction", 8.0) + fitted("patch_column", 0.26) * n;
         let multiply = (self.slabs() * layout.instructions()) as f64 * instruction;
         let chunks = (layout.span[0] * layout.span[1] * layout.channels) as f64;
         let sums = (64 * self.slabs() * self.columns.min(product.weights.columns)) as f64;
@@ -190,9 +186,8 @@ impl Patch {
         let alone = waits + multiply + fitted("patch_lone_issue", 3.0) * issue;
         let shared = (each - 1) as f64 * together([multiply, issue, cache]) + alone;
 
-        let leaves_room = self.resident() == 2 && self.shared_bytes(&layout) <= shared_room(step.target, 2);
         let weights = (layout.steps * self.columns * LINE_BYTES) as f64 * fitted("patch_weight_byte", 0.008);
-        weights + shared.max(turns * alone) + if leaves_room { 0.0 } else { fitted("patch_whole_start", 309.0) }
+        weights + shared.max(turns * alone) + fitted("patch_start", 309.0)
     }
 
     pub(super) fn launch(self, step: Step, product: &Product) -> Launch {
@@ -201,7 +196,6 @@ impl Patch {
         io.constants(Constants {
             tile_n: self.columns,
             teams: self.teams,
-            resident: self.resident(),
             shared_bytes: self.shared_bytes(&layout),
             channels: layout.channels,
             backwards: step.runs_backwards(),

@@ -19,8 +19,6 @@ const MOST_UPCOMING_BYTES: i64 = 96 << 10;
 const CACHED_WEIGHT_BYTES: i64 = 12 << 20;
 /// With this many columns, the tiles that an H100 works on at one time form about a square.
 const STRIPE_COLUMNS: i64 = 2048;
-/// Up to this many tiles are estimated to load the same rows at about the same time.
-const MOST_SHARERS: i64 = 4;
 
 constants! {
     struct Constants {
@@ -35,7 +33,7 @@ constants! {
         paired: bool,
         stripe: i64,
         backwards: bool,
-        /// Whether the rows of A are not needed again once their tiles have them.
+        /// Whether the rows of A are not needed again once a tile has them.
         uses_up: bool,
         resident: i64,
         kept_registers: i64,
@@ -79,7 +77,7 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         paired: tile.paired,
         stripe: stripe(step, product, epilogue, tile),
         backwards: tile.split == 1 && step.runs_backwards(),
-        uses_up: weights.columns <= MOST_SHARERS * tile.n && step.uses_up(product.image),
+        uses_up: weights.columns <= tile.n && step.uses_up(product.image),
         resident: tile.resident,
         kept_registers: roles.kept_registers,
         stages,

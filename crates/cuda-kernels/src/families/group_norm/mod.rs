@@ -17,7 +17,7 @@ const MOST_SETS: i64 = 160;
 /// The most elements that one block of `norm.cu` keeps in its registers.
 const LONG_ROW: i64 = 16384;
 /// The threads of a block, and the packs that each has in flight.
-const BLOCKS: [(i64, i64); 5] = [(256, 8), (512, 8), (256, 4), (512, 4), (1024, 4)];
+const BLOCKS: [(i64, i64); 4] = [(256, 8), (512, 8), (256, 4), (512, 4)];
 /// The packs in flight on a multiprocessor, if they take a quarter of its registers.
 const RESIDENT_PACKS: i64 = 4096;
 /// What a block may declare statically.
@@ -57,8 +57,8 @@ pub struct GroupNorm {
 enum Launches {
     /// With so many parts.
     One(i64),
-    /// With the parts that give each multiprocessor so many blocks.
-    Two(i64),
+    /// With the parts that fill the card.
+    Two,
 }
 
 impl Family for GroupNorm {
@@ -72,12 +72,10 @@ impl Family for GroupNorm {
         for slab in layout.slab_widths() {
             for (threads, held) in BLOCKS {
                 let clusters = (0..).map(|doublings| 1 << doublings).take_while(|&parts| parts <= most_parts);
-                let waves = [1, RESIDENT_PACKS / threads / held].map(Launches::Two);
-                let ways = clusters.map(Launches::One).chain(waves);
+                let ways = clusters.map(Launches::One).chain([Launches::Two]);
                 all.extend(ways.map(|launches| Self { slab, threads, held, launches }));
             }
         }
-        all.dedup();
         all.retain(|own| own.fits(&layout));
         all
     }
@@ -170,7 +168,7 @@ impl GroupNorm {
     fn parts(self, step: Step, layout: &Layout, images: &Dim, pixels: &Dim) -> Dim {
         match self.launches {
             Launches::One(parts) => parts.into(),
-            Launches::Two(each) => Dim::from(each * i64::from(step.target.multiprocessors))
+            Launches::Two => Dim::from(self.resident() * i64::from(step.target.multiprocessors))
                 .floor_div((images * (layout.channels / self.slab)).maximum(1))
                 .minimum(pixels.ceil_div(self.rows(layout)))
                 .minimum(MOST_SETS / self.shares(layout))
@@ -276,12 +274,12 @@ impl GroupNorm {
                 let most = step.grid(&tasks).next_multiple_of(parts as u32);
                 (most, format!("in {parts} parts"))
             }
-            Launches::Two(each) => {
+            Launches::Two => {
                 // The tasks do not grow with the sizes, and the room for them must.
-                let blocks = each * i64::from(step.target.multiprocessors);
+                let blocks = self.resident() * i64::from(step.target.multiprocessors);
                 let by_pixels = layout.slabs(slab) * points.shape[1].ceil_div(self.rows(layout)).maximum(1);
                 io.scratch(layout.slabs(slab).maximum(blocks).minimum(by_pixels) * (slab / group * shares * 16));
-                (step.grid(&tasks).max(blocks.min(tasks.max_value()) as u32), format!("in two passes of {each}"))
+                (step.grid(&tasks).max(blocks.min(tasks.max_value()) as u32), "in two passes".into())
             }
         };
         Some(Launch {
