@@ -278,7 +278,7 @@ fn tensor_cores_have_the_accuracy_and_the_range_of_f32() {
         }
     };
     let odd = Case { depths: (20, 37), shared: true, mask: Mask::Causal, zeroed: Zeroed::Masked, ..PLAIN };
-    check(&odd.graph(), [64, 32], &odd.calls(&odd.graph(), SMALL));
+    check(&odd.graph(), [64, 64], &odd.calls(&odd.graph(), SMALL));
 
     let case = Case { mask: Mask::Added, ..PLAIN };
     let graph = case.graph();

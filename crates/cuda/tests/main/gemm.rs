@@ -98,7 +98,7 @@ fn every_kind_of_tile_on_a_product() {
 fn every_kind_of_shape_on_mma() {
     let (graph, setup) = (feed_forward(DType::F16, 40, 520), Setup::fp16().mma());
     let Some(device) = gpu().filter(|device| device.target().arch >= 80) else { return };
-    let shapes = "128x256w64x64r1 96x192/2w48x96r1 64x96/4w32x96r1 64x64w32x32r3 32x32/4w16x32r2";
+    let shapes = "128x256w64x64r1 96x128/2w48x64r1 128x96w32x96r2 64x64w32x32r3 32x32/4w16x32r2";
     let listing = listing_of::<Gemm>(&setup.plan(&graph), &setup.target(&small(&device.target())), shapes);
     Rig::new(device, listing).check(&graph, &rows(&graph), setup.tolerance);
 }

@@ -7,7 +7,7 @@ use unstall_ir::{DType, Graph, Op, Scalar, Tensor, Unary, reference};
 
 use crate::gemm_graphs::{biased, convolve_groups, feed_forward, image};
 use crate::graphs::shape;
-use crate::harness::{Rig, Setup, Way, compile_everywhere, gpu, wgmma_rig};
+use crate::harness::{Rig, Setup, Way, compile_everywhere, gpu, listing_of, wgmma_rig};
 
 /// A few roundings of an `F32`. TF32 alone is a thousand times further off.
 const TOLERANCE: f64 = 1e-6;
@@ -19,7 +19,7 @@ fn rigs(graph: &Graph) -> Vec<Rig> {
         let listing = setup.listing(&plan, &Target { multiprocessors: 3, ..card.clone() });
         let in_parts =
             listing.classes.iter().flat_map(|class| &class.entries).any(|own| own.launch.detail.contains("in parts"));
-        assert_eq!(in_parts, matches!(card.arch, 80 | 90 | 100 | 103), "{listing}");
+        assert_eq!(in_parts, card.gains_by_parts(), "{listing}");
         listing
     };
     compile_everywhere(|card| listing(Setup::fp32(), card));
@@ -48,8 +48,11 @@ fn changed(tensor: &Tensor, change: impl Fn(usize, f64) -> f64) -> Tensor {
 fn every_kind_of_tile() {
     let graph = feed_forward(DType::F32, 200, 100);
     let calls = [300, 0, 1, 65].map(|rows| random_inputs(&graph, &[("rows", rows)], 1));
-    rigs(&graph).iter_mut().for_each(|rig| rig.check(&graph, &calls, TOLERANCE));
-    if let Some(mut rig) = wgmma_rig::<Gemm>(&Setup::fp32().plan(&graph), "128x160 128x64/3 64x96 128x128p") {
+    let (setup, plan) = (Setup::fp32().mma(), Setup::fp32().plan(&graph));
+    let on_mma = gpu().filter(|device| device.target().gains_by_parts()).map(|device| {
+        Rig::new(device, listing_of::<Gemm>(&plan, &setup.target(&device.target()), "96x64/2w48x32r1 32x32/4w16x32r2"))
+    });
+    for mut rig in wgmma_rig::<Gemm>(&plan, "128x160 128x64/3 64x96 128x128p").into_iter().chain(on_mma) {
         rig.check(&graph, &calls, TOLERANCE);
     }
 }

@@ -3,6 +3,7 @@
 use super::division::{Division, Split};
 use super::{Problem, ceil_div, round_up};
 use crate::emit::{Emitter, Points, constants};
+use crate::fitted::{fitted, together};
 use crate::launch::Launch;
 
 constants! {
@@ -22,9 +23,6 @@ const THREADS: i64 = 256;
 const TILES: [(i64, i64); 5] = [(64, 64), (32, 64), (16, 64), (16, 32), (16, 16)];
 /// For half as many threads. It fits a T4 at the greatest depth.
 const CRAMPED: (i64, i64) = (8, 16);
-
-/// What a block takes for one multiplication, so that the card reaches 20 TFLOP/s as an H100 about does.
-const NANOSECONDS: f64 = 0.013;
 
 fn tile_bytes(problem: Problem, (queries, keys): (i64, i64)) -> i64 {
     let pitch = 4 * ((round_up(problem.depth, 4) / 4) | 1);
@@ -46,12 +44,14 @@ pub(super) fn division(problem: Problem) -> Division {
     Division { queries, groups: 1, keys, split }
 }
 
+/// For each element of the keys and values: the multiplications of the busiest multiprocessor, or one block's loads.
 pub(super) fn nanoseconds(problem: Problem, division: Division) -> f64 {
     let (step, blocks) = (problem.step, problem.sharing(division));
     let turns =
         ceil_div(step.typical(&problem.tiles(division.queries)).min(1 << 30) * blocks, problem.multiprocessors());
     let keys = ceil_div(step.typical(problem.keys()), blocks);
-    turns as f64 * keys as f64 * (division.queries * (problem.depth + problem.value_depth)) as f64 * NANOSECONDS
+    let products = (turns * division.queries) as f64 * fitted("heads_exact_product", 0.0097);
+    keys as f64 * (problem.depth + problem.value_depth) as f64 * together([products, fitted("heads_exact_load", 0.48)])
 }
 
 /// With the operands and the scores, element by element.

@@ -19,6 +19,8 @@ constants! {
 const TILES: [(i64, i64); 4] = [(128, 64), (128, 32), (64, 64), (64, 32)];
 /// Shallower heads are mostly softmax, and the results of deeper ones do not fit the registers.
 const DEPTHS: std::ops::RangeInclusive<i64> = 16..=256;
+/// They would leave most of a tile empty.
+const FEW_QUERIES: i64 = 16;
 /// What a thread needs besides its scores, its results and its operands.
 const WORKING_REGISTERS: i64 = 56;
 /// The share of a sum that each `wgmma` loses by rounding towards zero. An H100 lost 8.6e-8 in four.
@@ -48,12 +50,16 @@ fn blocks(problem: Problem, division: Division) -> i64 {
 pub(super) fn divisions(problem: Problem) -> Vec<Division> {
     let suits = problem.step.target.gains_by_parts()
         && !problem.step.node().exact
+        && problem.step.typical(problem.queries()) > FEW_QUERIES
         && DEPTHS.contains(&problem.depth)
         && DEPTHS.contains(&problem.value_depth);
     let divisions = TILES.into_iter().filter(|_| suits).flat_map(|(queries, keys)| {
         problem.splits(queries, keys).into_iter().map(move |(split, _)| Division { queries, groups: 1, keys, split })
     });
-    divisions.filter(|&division| blocks(problem, division) > 0).collect()
+    // With `wgmma`, 32 keys took up to 1.5 times as long wherever 64 fit too.
+    let fits = |division| blocks(problem, division) > 0;
+    let loses = |own: Division| problem.step.target.wgmma && own.keys < 64 && fits(Division { keys: 64, ..own });
+    divisions.filter(|&division| fits(division) && !loses(division)).collect()
 }
 
 /// On the scale of `exact::nanoseconds`. A tile of keys takes all warps' instructions, or one warp's way through them.
@@ -65,14 +71,14 @@ pub(super) fn nanoseconds(problem: Problem, division: Division) -> f64 {
     let [queries, keys, width] =
         [division.queries, division.keys, problem.depth + problem.value_depth].map(|own| own as f64);
     let (product, lone_product) = match step.target.wgmma {
-        true => (fitted("heads_wgmma_part", 0.0018), fitted("heads_lone_wgmma_part", 0.2)),
+        true => (fitted("heads_wgmma_part", 0.00259), fitted("heads_lone_wgmma_part", 0.0889)),
         false => (fitted("heads_part", 0.0048), fitted("heads_lone_part", 0.5)),
     };
     let block =
-        keys * (width * (product * queries + fitted("heads_filled", 0.06)) + fitted("heads_score", 0.1) * queries);
-    let alone = fitted("heads_latency", 500.0) + lone_product * keys * width;
+        keys * (width * (product * queries + fitted("heads_filled", 0.162)) + fitted("heads_score", 0.0367) * queries);
+    let alone = fitted("heads_latency", 333.0) + lone_product * keys * width;
     let tiles = ceil_div(ceil_div(step.typical(problem.keys()), sharing), division.keys);
-    waves * fitted("heads_item", 2000.0) + tiles as f64 * together([own as f64 * block, waves * alone])
+    waves * fitted("heads_item", 1120.0) + tiles as f64 * together([own as f64 * block, waves * alone])
 }
 
 pub(super) fn launch(problem: Problem, division: Division) -> Launch {

@@ -42,9 +42,9 @@ DEVICE void multiply_parts(Ring<LENGTH, SHARERS>& ring, const Stage (&stages)[LE
         wgmma_fence();
         EACH(i, LAYERS) Io::wgmma_parts(few, a[i].low, weights(i, false), i > 0);
         EACH(i, LAYERS) Io::wgmma_parts(few, a[i].high, weights(i, true), true);
-        if (CONSUMERS == 2 && (group == 0 || step + 1 < steps)) arrive_at<2 * WARPGROUP>(TURNS + 1 - group);
         EACH(i, LAYERS) Io::wgmma_parts(few, a[i].high, weights(i, false), true);
         wgmma_commit();
+        if (CONSUMERS == 2 && (group == 0 || step + 1 < steps)) arrive_at<2 * WARPGROUP>(TURNS + 1 - group);
         wgmma_wait<0>();
         pin(few);
         ring.release(at.stage);
