@@ -277,8 +277,8 @@ fn tensor_cores_have_the_accuracy_and_the_range_of_f32() {
             Rig::new(device, listing(&setup.target(&device.target()))).check(graph, calls, 3e-6);
         }
     };
-    let odd = Case { depths: (20, 37), shared: true, mask: Mask::Causal, zeroed: Zeroed::Masked, ..PLAIN };
-    check(&odd.graph(), [64, 64], &odd.calls(&odd.graph(), SMALL));
+    let odd = Case { depths: (100, 125), shared: true, mask: Mask::Causal, zeroed: Zeroed::Masked, ..PLAIN };
+    check(&odd.graph(), [128, 32], &odd.calls(&odd.graph(), SMALL));
 
     let case = Case { mask: Mask::Added, ..PLAIN };
     let graph = case.graph();
