@@ -243,10 +243,8 @@ impl<'e, 'a> Body<'e, 'a> {
             return quicker;
         }
         let dtype = expr.dtype();
-        if let Some((table, byte)) = looked_up(expr)
-            && let Some(number) = self.tables.iter().position(|&known| known == table)
-        {
-            let (table, byte) = (self.emitter.pointer_text(table), self.value(byte, mask));
+        if let Some((number, byte)) = self.table_of(expr) {
+            let (table, byte) = (self.emitter.pointer_text(self.tables[number]), self.value(byte, mask));
             return self.bind(dtype, format!("look_up({table}, loads.touched{number}, {})", byte.code), byte.varies);
         }
         let rounding = match dtype {
@@ -302,7 +300,8 @@ impl<'e, 'a> Body<'e, 'a> {
             }
             Kind::Cast(x) => {
                 let text = self.value(x, mask);
-                let loads_bytes = matches!((x.kind(), x.dtype()), (Kind::Load { .. }, DType::U8 | DType::I8));
+                let loads_bytes = matches!((x.kind(), x.dtype()), (Kind::Load { .. }, DType::U8 | DType::I8))
+                    && self.table_of(x).is_none();
                 match text.code.strip_suffix("[l]").filter(|_| loads_bytes && dtype == DType::F32) {
                     Some(raw) => (format!("{raw}.widened(l)"), true),
                     None => (format!("op_cast<{dtype}>({})", text.code), text.varies),
@@ -310,6 +309,12 @@ impl<'e, 'a> Body<'e, 'a> {
             }
         };
         self.bind(dtype, code, varies)
+    }
+
+    /// The position among `tables`, and the byte, of a load that is looked up and so gives no `Raw`.
+    fn table_of<'x>(&self, expr: &'x Expr) -> Option<(usize, &'x Expr)> {
+        let (table, byte) = looked_up(expr)?;
+        Some((self.tables.iter().position(|&known| known == table)?, byte))
     }
 
     fn result(&self, dtype: DType) -> String {

@@ -242,7 +242,8 @@ fn a_long_function_of_one_code_is_looked_up() {
             let x = through(g.at(sums, at).cast(DType::F32) * Expr::number(DType::F32, 1.0 / 32768.0), 0.0625);
             quantised(&x * through(x.unary(Unary::Sigmoid), 0.0079) / x.like(0.043), dtype, zero)
         });
-        emit(&mut g, y);
+        let floats = g.map(DType::F32, shape![70, 44], |g, at| g.at(y, at).cast(DType::F32));
+        [y, floats].into_iter().for_each(|y| emit(&mut g, y));
         let plan = setup().plan(&g);
         let is_sigmoid = |part: &Expr| matches!(part.kind(), Kind::Unary(Unary::Sigmoid, _));
         assert!(!plan.graph.nodes.iter().flat_map(|node| node.exprs()).any(|expr| expr.any(is_sigmoid)));

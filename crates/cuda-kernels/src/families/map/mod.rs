@@ -10,6 +10,9 @@ use crate::{Entry, Error, Family, Kind, Step, sole};
 const THREADS: i64 = 256;
 /// Up to this many points, a thread for each is quickest.
 const FEW_POINTS: i64 = 1024;
+/// So it is for an expression that allows only so many copies, until each multiprocessor has a block: a table of
+/// quantised positions took 7.5 µs in packs.
+const LONG_COPIES: usize = 8;
 /// A thread takes several packs of a row if this many parts of the expressions are the same for all of them.
 const SHARED_PARTS: usize = 24;
 
@@ -39,7 +42,9 @@ fn launches(step: Step) -> Vec<Launch> {
     let node = step.node();
     let Some(first) = node.stores.first() else { return vec![] };
     let (store, total) = (Access::of_store(step, first), Dim::product(&node.shape));
-    let copies = if total.max_value() <= FEW_POINTS { 1 } else { most_copies(node.exprs()) };
+    let copies = most_copies(node.exprs());
+    let is_idle = copies <= LONG_COPIES && step.expected(&total) <= i64::from(step.target.multiprocessors) * THREADS;
+    let copies = if total.max_value() <= FEW_POINTS || is_idle { 1 } else { copies };
     let mut io = Emitter::new(step);
     let blocks = match crossing(step) {
         Some((axis, across)) => tiled(step, &mut io, &store, axis, across, copies),
