@@ -148,3 +148,18 @@ fn packed_weights_are_as_long_as_they_say_and_no_others_are_kept() {
         }
     }
 }
+
+#[test]
+fn turned_tiles() {
+    for (setup, form) in [(Setup::fp16(), INT4), (Setup::fp16(), SHIFTED), (Setup::bf16(), FORMS[5])] {
+        let mut g = Graph::default();
+        let rows = g.dimension("rows", 0, 100, 140);
+        let x = g.input("x", DType::F32, vec![rows, 296.into()]);
+        let y = project(&mut g, x, 267, &form.matrix(DType::F32));
+        let y = g.map(DType::F32, g[y].shape.clone(), |g, at| g.at(y, at) + g.at(x, at));
+        emit(&mut g, y);
+        if let Some(mut rig) = wgmma_rig::<Gemm>(&setup.plan(&g), "128x256t 128x256ti") {
+            rig.check(&g, &calls(&g, ["rows"], &[[140], [0], [1]]), setup.tolerance);
+        }
+    }
+}

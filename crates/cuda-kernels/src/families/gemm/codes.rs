@@ -86,6 +86,11 @@ impl Coding {
         (STEP * self.dtype.bits() / 8 + self.scales * self.factor_bytes()) as i64
     }
 
+    /// Whether `gemm_turned.cuh` takes it.
+    pub fn turns(self) -> bool {
+        self.levels == Levels::Integers && self.dtype.bits() == 4
+    }
+
     pub fn dtype(self) -> DType {
         self.dtype
     }

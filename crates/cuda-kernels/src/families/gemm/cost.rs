@@ -38,11 +38,12 @@ impl<'a> Estimate<'a> {
         // The share of the multiprocessors that compete for the L2 cache.
         let busy = (tiles * tile.cluster()) as f64 / turns / f64::from(self.target.multiprocessors);
         let gather = f64::from(u8::from(self.loading == Loading::Gathering));
-        // The share of a line that a column's weights take, and the time to widen them, counted from the instructions.
+        // The share of a line that a column's weights take, and the time to widen them in shared memory.
         let (share, widening) = match self.loading {
+            Loading::Widening(bytes) if tile.turned => (bytes as f64 / LINE_BYTES as f64, 0.0),
             Loading::Widening(bytes) => (
                 bytes as f64 / LINE_BYTES as f64,
-                (fitted("gemm_widened_step", 90.0) + fitted("gemm_widened_column", 1.7) * n) / tile.blocks as f64,
+                fitted("gemm_widened_step", 330.0) + fitted("gemm_widened_column", 1.3) * n,
             ),
             _ if tile.parts => (2.0, super::parts::step_nanoseconds(tile)),
             _ => (1.0, 0.0),

@@ -15,6 +15,7 @@
 // side by side, which take narrower instructions.
 //
 // CODED weights land in a ring of their own, LANDED long, and the four warps that load widen them into the tiles of B.
+// With TURNED they land in the stages, for gemm_turned.cuh.
 //
 // The host defines the capitals and Io::wgmma. With GATHERED, gemm_image.cuh supplies A; otherwise TMA does.
 #include "gemm_epilogue.cuh"
@@ -22,7 +23,10 @@
 #include "pipeline.cuh"
 #if HELD || ALTERNATE
 #include "gemm_overlap.cuh"
+#elif TURNED
+#include "gemm_turned.cuh"
 #endif
+#define WIDENS (CODED && !TURNED)
 
 constexpr int TILES_ACROSS = ceil_div(Io::columns, TILE_N), SHARERS = PAIRED ? 2 : 1, CLUSTER = SHARERS * SPLIT_K;
 constexpr int TEAMS = ALTERNATE ? CONSUMERS : 1, TEAM_WARPS = 4 * CONSUMERS / TEAMS, STACK = TILE_M / 16 / TEAM_WARPS;
@@ -71,7 +75,7 @@ struct Loader {
 #endif
 
 struct Stage {
-    Chunk a[(TILE_M + (SHIFTS > 1 ? 8 : 0)) * LINE], b[SHIFTS][LINES_EACH * TILE_N * LINE];
+    Chunk a[(TILE_M + (SHIFTS > 1 ? 8 : 0)) * LINE], b[SHIFTS][TURNED ? ceil_div(chunks_of(TILE_N), 64) * 64 : LINES_EACH * TILE_N * LINE];
 };
 
 struct Shared {
@@ -84,7 +88,7 @@ struct Shared {
     ColumnWeights<GROUPS> columns[4 * CONSUMERS];
 #endif
     Ring<STAGES, SHARERS> ring;
-#if CODED
+#if WIDENS
     Chunk records[LANDED][chunks_of(TILE_N)];
     Barrier landed[LANDED];
 
@@ -111,7 +115,7 @@ struct Block {
     const int first_tile = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER;
     const int first_step = STEPS * rank / SPLIT_K;
     const int steps = STEPS % SPLIT_K == 0 ? STEPS / SPLIT_K : STEPS * (rank + 1) / SPLIT_K - first_step;
-    const int prefetched = min(steps, CODED ? LANDED : STAGES);
+    const int prefetched = min(steps, WIDENS ? LANDED : STAGES);
 
     struct Corner {
         int row, column, groups;
@@ -178,7 +182,7 @@ struct Block {
 
     DEVICE void start() const {
         s.ring.init(Loader::ARRIVALS + 1, TEAM_WARPS);
-        if (CODED && threadIdx.x < LANDED) s.weights_barrier(threadIdx.x).init(1);
+        if (WIDENS && threadIdx.x < LANDED) s.weights_barrier(threadIdx.x).init(1);
 #if SPLIT_K > 1
         if (threadIdx.x < TEAM_WARPS) s.sent[threadIdx.x].init(1), s.summed[threadIdx.x].init(SPLIT_K - 1);
 #endif
@@ -200,13 +204,13 @@ struct Block {
             await_predecessor();
             if (threadIdx.x == 0) prefetch_upcoming(io);
             if (threadIdx.x >= prefetched) return;
-            if (!CODED) s.ring.full[threadIdx.x].arrive(Loader::ARRIVALS);
+            if (!WIDENS) s.ring.full[threadIdx.x].arrive(Loader::ARRIVALS);
             return s.weights_barrier(threadIdx.x).wait(0);
         }
         specialise<CONSUMERS, KEPT_REGISTERS>(
             warp,
             [&] {
-                if (CODED) widen(rows, pieces, a);
+                if (WIDENS) widen(rows, pieces, a);
                 else if (Loader::takes_part(warp)) load(rows, pieces, a);
             },
             [&] { compute(rows, pieces); });
@@ -239,7 +243,7 @@ struct Block {
     // The first warp also loads A, and the second the records. Those are asked for as soon as their place is free, so a
     // stage waits for one trip to memory or for the widening, and not for both in turn.
     template <class Source> DEVICE void widen(int rows, const Pieces& pieces, const Source& a) const {
-#if CODED
+#if WIDENS
         constexpr int WIDENED = 13;
         Loader loader;
         Cursor<STAGES> at;
@@ -281,7 +285,21 @@ struct Block {
     // The first of the tile's rows that the warpgroup multiplies.
     DEVICE int group_row() const { return ALTERNATE ? 0 : warp / 4 * 64; }
 
-#if HELD || ALTERNATE
+#if TURNED
+    DEVICE void compute(int, const Pieces& pieces) const {
+        const Turns<1 + IN_TURNS> turns(warp / 4 * IN_TURNS);
+        Cursor<STAGES> at;
+        ROLLED for (int tile = first_tile; tile < pieces.count; tile += clusters) {
+            const Corner corner = corner_of(tile);
+            Turned turned;
+            Slab<1> slab;
+            slab.move_to(io, 0, corner.row, corner.column + warp * GROUP, 0);
+            if (tile == first_tile) await_predecessor();
+            turned.multiply(s.ring, s.stages, at, steps, warp, turns);
+            if (warp < corner.groups) turned.finish(io, slab, corner.row);
+        }
+    }
+#elif HELD || ALTERNATE
     DEVICE void compute(int, const Pieces& pieces) const {
         // The epilogue's loads have the last quarter of the steps to arrive in, or else the wait for a turn.
         constexpr bool EARLY = ALTERNATE && SHALLOW;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::codes::Coding;
 use super::epilogue::RUN;
 use super::product::Product;
 use super::{CHUNK_BYTES, GROUP, LINE_BYTES};
@@ -34,7 +35,7 @@ impl Loading {
     }
 }
 
-/// Prints as `128x64/2`, then `s` for shifts, `a` for alternate, `w` for writes that are held, `p` for paired, and `h` for half a multiprocessor
+/// Prints as `128x64/2`, then `s` for shifts, `a` for alternate, `w` for writes that are held, `p` for paired, `t` for turned, and `h` for half a multiprocessor
 /// or `d` for two blocks on each.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tile {
@@ -64,6 +65,10 @@ pub struct Tile {
     pub paired: bool,
     /// Whether the product is one of `parts.rs`.
     pub parts: bool,
+    /// Whether the warps that multiply widen the weights: see `gemm_turned.cuh`.
+    pub turned: bool,
+    /// Whether its warpgroups then take the steps in turn.
+    pub in_turns: bool,
 }
 
 impl Tile {
@@ -90,6 +95,8 @@ impl Tile {
                     weight_registers: 2 * weight_registers,
                     paired: false,
                     parts: weights.parts.is_some(),
+                    turned: false,
+                    in_turns: false,
                 };
                 for split in [1, 2, 3, 4, 6, 8].into_iter().filter(|split| split * shifts <= weights.steps()) {
                     for (resident, blocks) in [(1, 1), (2, 1), (2, 2)].into_iter().take(if split > 1 { 2 } else { 3 }) {
@@ -100,6 +107,9 @@ impl Tile {
                     continue;
                 }
                 all.push(Self { paired: true, ..plain });
+                if n == 256 && weights.coding().is_some_and(Coding::turns) {
+                    all.extend([false, true].map(|in_turns| Self { turned: true, in_turns, ..plain }));
+                }
                 for paired in [false, true].into_iter().filter(|_| !epilogue.checks && weights.band.is_none()) {
                     // Each of eight warps has a copy.
                     let table_bytes = 8 * n / RUN as i64 * epilogue.weight_chunks.max(1) * CHUNK_BYTES;
@@ -146,6 +156,7 @@ impl Tile {
         let lends = consumers == 2 && self.resident == 1 && self.sums() + i64::from(self.held) * self.n / 4 >= 96;
         let (loader_warps, kept) = match loading {
             Loading::Plain => (1, KEPT_REGISTERS[0]),
+            _ if self.turned => (1, KEPT_REGISTERS[0]),
             Loading::Widening(_) => (4, KEPT_REGISTERS[1]),
             Loading::Gathering => (4, KEPT_REGISTERS[2]),
         };
@@ -180,6 +191,10 @@ impl Tile {
         let stage = (self.m + if self.shifts > 1 { 8 } else { 0 } + self.shifts * self.n) * LINE_BYTES;
         let stage = stage + if self.parts { self.n * LINE_BYTES } else { 0 };
         let records = if let Loading::Widening(bytes) = loading { self.n * bytes } else { 0 };
+        let (stage, records) = match self.turned {
+            true => (self.m * LINE_BYTES + (records + 1023) / 1024 * 1024, 0),
+            false => (stage, records),
+        };
         let stages = ((room - fixed) / (stage + records)).max(((room - fixed - 2 * records) / stage).min(4));
         let stages = stages.min((2 * steps / self.shifts / self.split).clamp(4, 12));
         let landed = (room - fixed - stages * stage).checked_div(records).map_or(0, |most| most.min(stages));
@@ -213,7 +228,14 @@ impl Tile {
 impl fmt::Debug for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let split = if self.split > 1 { format!("/{}", self.split) } else { String::new() };
-        let flags = [(self.shifts > 1, 's'), (self.alternate, 'a'), (self.held, 'w'), (self.paired, 'p')];
+        let flags = [
+            (self.shifts > 1, 's'),
+            (self.alternate, 'a'),
+            (self.held, 'w'),
+            (self.paired, 'p'),
+            (self.turned, 't'),
+            (self.in_turns, 'i'),
+        ];
         let flags: String = flags.into_iter().filter_map(|(set, letter)| set.then_some(letter)).collect();
         let share = [["", ""], ["h", "d"]][self.resident as usize - 1][self.blocks as usize - 1];
         write!(f, "{}x{}{split}{flags}{share}", self.m, self.n)

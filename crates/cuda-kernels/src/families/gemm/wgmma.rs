@@ -31,6 +31,8 @@ constants! {
         looks_ahead: bool,
         narrows: bool,
         paired: bool,
+        turned: bool,
+        in_turns: bool,
         stripe: i64,
         backwards: bool,
         /// Whether the rows of A are not needed again once a tile has them.
@@ -75,6 +77,8 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         looks_ahead: tile.looks_ahead,
         narrows: tile.narrows,
         paired: tile.paired,
+        turned: tile.turned,
+        in_turns: tile.in_turns,
         stripe: stripe(step, product, epilogue, tile),
         backwards: tile.split == 1 && step.runs_backwards(),
         uses_up: weights.columns <= tile.n && step.uses_up(product.image),
@@ -91,7 +95,10 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
     let positions = product.positions(tile.shifts);
     io.size("positions", &positions);
     let widths: BTreeSet<i64> = (1..=if tile.narrows { 3 } else { 1 }).map(|cuts| tile.piece(cuts)).collect();
-    widths.into_iter().for_each(|width| io.method(&Wgmma::new(product.element, width).method("wgmma")));
+    for width in widths {
+        let wgmma = Wgmma::new(product.element, if tile.turned { tile.m } else { width });
+        io.method(&Wgmma { a_in_registers: tile.turned, ..wgmma }.method("wgmma"));
+    }
     let (shape, spare) = ((tile.n, tile.split, tile.shifts), tile.spare_registers(loading));
     match tile.overlaps() {
         true => epilogue.emit_overlapped(&mut io, shape, tile.runs(), spare, tile.held),
