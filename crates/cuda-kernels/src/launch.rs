@@ -184,6 +184,8 @@ pub struct Launch {
     pub signals: bool,
     /// It leaves the extremes of `Step::watched` in the counters.
     pub watches: bool,
+    /// It does without L1 cache, so that later kernels with much shared memory can start beside it.
+    pub makes_room: bool,
     /// The steps of the plan that it runs.
     pub steps: Range<usize>,
     /// The variant, for reports: `wgmma 128x192`.

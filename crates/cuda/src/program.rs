@@ -84,11 +84,15 @@ impl Program {
         for (listing, modules_of) in listings.iter().zip(&modules_of) {
             let mut resolve = |entry: &Listed| {
                 let (number, launch) = (modules_of[entry.source], &entry.launch);
-                let key = (number, launch.entry, launch.threads, launch.shared_bytes, launch.max_blocks);
+                let key =
+                    (number, launch.entry, launch.threads, launch.shared_bytes, launch.max_blocks, launch.makes_room);
                 if let Some(known) = resolved.get(&key) {
                     return Ok(*known);
                 }
                 let function = modules[number].function(launch.entry, shared_bytes[number])?;
+                if launch.makes_room {
+                    modules[number].prefer_shared_memory(function)?;
+                }
                 Ok(*resolved.entry(key).or_insert((function, modules[number].grid(function, launch)?)))
             };
             let classes = listing.classes.iter().map(|class| class.entries.iter().map(&mut resolve).collect());

@@ -7,6 +7,7 @@ use unstall_ir::{Dim, Node};
 use unstall_rewrite::{Place, Plan};
 use unstall_schedule::{Cost, Resource, Schedule, Task};
 
+use crate::families::gemm::Stream;
 use crate::launch::{Arg, Launch, Memory, Target};
 use crate::{Choice, Error, Step};
 
@@ -49,6 +50,7 @@ impl Kernels {
                 all.push(Self { family: choice.family, configuration: choice.configuration(), launches });
             }
         }
+        Stream::make_room(all.iter_mut().flat_map(|kernels: &mut Self| &mut kernels.launches).collect());
         Ok(all)
     }
 

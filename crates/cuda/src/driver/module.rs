@@ -54,6 +54,14 @@ impl Module {
         Ok(Function(raw))
     }
 
+    /// Has one of this module's functions run with as much of the L1 cache as shared memory as there can be.
+    pub fn prefer_shared_memory(&self, function: Function) -> Result<()> {
+        let _bound = self.device.bind_relaxed()?;
+        let share = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        // SAFETY: the module is alive.
+        unsafe { cu!(Other, cuFuncSetAttribute(function.0, share, 100)) }
+    }
+
     /// The grid of a launch of one of this module's functions: no more blocks than the card holds at once.
     pub fn grid(&self, function: Function, launch: &Launch) -> Result<u32> {
         let _bound = self.device.bind_relaxed()?;

@@ -58,10 +58,9 @@ struct Piece {
         sum *= fading;
         EACH(j, PIECE) values[j] *= fading;
         EACH(i, COUNT) {
-            if (i >= count) break;
             const f32 weight = COUNT == 1 && !SCRATCH ? 1.f : exponential(totals[i][0] - baseline(top));
-            EACH(j, PIECE) values[j] = fmaf(more[i][j], weight, values[j]);
-            sum = fmaf(totals[i][1], weight, sum);
+            EACH(j, PIECE) values[j] = fmaf(i < count ? more[i][j] : 0.f, weight, values[j]);
+            sum = fmaf(i < count ? totals[i][1] : 0.f, weight, sum);
         }
     }
 

@@ -9,6 +9,9 @@ use crate::emit::{Code, Emitter, constants};
 use crate::families::gemm::Stream;
 use crate::launch::Launch;
 
+/// One block merges all the splits of a tile.
+const MOST_SPLITS: i64 = 32;
+
 constants! {
     struct Constants {
         groups: i64,
@@ -63,7 +66,7 @@ impl Problem<'_> {
     /// A block gets at least `least` keys, and a multiprocessor at most one block.
     pub(super) fn splits(&self, tile_queries: i64, least: i64) -> Vec<(Split, i64)> {
         let (tiles, keys) = (self.step.typical(&self.tiles(tile_queries)), self.step.typical(self.keys()));
-        let most = (self.multiprocessors() / tiles).min(ceil_div(keys, least));
+        let most = (self.multiprocessors() / tiles).min(ceil_div(keys, least)).min(MOST_SPLITS);
         let mut splits = vec![(Split::None, 1)];
         if self.step.target.wgmma {
             let fits = |&blocks: &i64| blocks <= most && tiles <= self.clusters(blocks);
@@ -82,7 +85,9 @@ impl Problem<'_> {
             Split::Cluster(blocks) if tiles <= self.clusters(blocks) && keys > division.keys * division.groups => {
                 blocks
             }
-            Split::Scratch(least) => (self.multiprocessors() / tiles).min(ceil_div(keys, least)).max(1),
+            Split::Scratch(least) => {
+                (self.multiprocessors() / tiles).min(ceil_div(keys, least)).min(MOST_SPLITS).max(1)
+            }
             _ => 1,
         }
     }
@@ -116,7 +121,7 @@ impl Problem<'_> {
             Split::Scratch(least) => {
                 // Keys are split only as far as there are multiprocessors, which bounds the scratch space.
                 let room = Dim::from(self.multiprocessors()).floor_div(tiles.maximum(1));
-                let split_keys = keys_for(&room.minimum(keys.ceil_div(least)).maximum(1));
+                let split_keys = keys_for(&room.minimum(keys.ceil_div(least)).minimum(MOST_SPLITS).maximum(1));
                 let bytes = self.multiprocessors() * division.queries * self.partial_bytes();
                 emitter.scratch(bytes);
                 emitter.counters();
@@ -127,7 +132,7 @@ impl Problem<'_> {
         let parts = cluster * division.groups;
         let piece = match division.queries * self.value_depth / (cluster * threads) {
             _ if parts > 8 => 2,
-            8.. => 8,
+            8.. if scratch_bytes == 0 || division.queries > 16 => 8,
             _ => 4,
         };
         let (groups, scratch) = (division.groups, scratch_bytes > 0);
@@ -148,6 +153,6 @@ impl Problem<'_> {
             cluster: if cluster > 1 { cluster as u32 } else { 0 },
             ..emitter.finish(file, entry, threads as u32)
         };
-        Stream::spread(self.step, launch)
+        Stream::spread(self.step, launch, true)
     }
 }

@@ -106,12 +106,13 @@ impl Tiling {
     /// What it adds to a decoder's layer on an H100 if it does not fit beside a stream, or not on every multiprocessor.
     /// That of scratch space is an estimate.
     fn among_streams(&self, problem: Problem) -> f64 {
-        match (Stream::room_beside(problem.step), self.division.split) {
-            (Some(room), _) if self.shared_bytes(problem) > room => 5000.0,
-            (Some(_), Split::Cluster(3..)) => 2000.0,
-            (Some(_), Split::Scratch(_)) => 1500.0,
+        let Some(room) = Stream::room_beside(problem.step) else { return 0.0 };
+        let meeting = match self.division.split {
+            Split::Cluster(3..) => 1000.0,
+            Split::Scratch(_) => 20000.0,
             _ => 0.0,
-        }
+        };
+        meeting + if self.shared_bytes(problem) > room { 5000.0 } else { 0.0 }
     }
 
     /// The nanoseconds that the class's typical sizes take. The weights are a least-squares fit to 443 timings on an

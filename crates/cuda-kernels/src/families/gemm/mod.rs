@@ -16,7 +16,7 @@ mod tile;
 mod weights;
 mod wgmma;
 
-pub(super) use stream::{Members, Stream};
+pub(crate) use stream::{Members, Stream};
 pub use tile::Tile;
 use unstall_ir::compose::usual;
 use unstall_ir::{DType, Dim, Graph, Node, Op, Operand, ValueId};

@@ -22,16 +22,17 @@ use crate::launch::Launch;
 const MOST_ROWS: i64 = 16;
 /// Bounds the groups of copies that a warp has under way.
 const MOST_SLOTS: i64 = 16;
-/// A warp takes steps together up to this many bytes of weights, so that it can widen some while it waits for others.
-const TURN_BYTES: i64 = 2560;
+/// A warp takes up to this many steps at a turn, so that it can work on some while it waits for others. On an H100, two
+/// steps of `f16` in place of one saved 1% of a large decoder's time and 7% of a small one's.
+const MOST_BUNCH: i64 = 4;
 /// A block keeps rows of up to this many bytes, and does not load them again for each tile.
 const MOST_KEPT_BYTES: i64 = 32 << 10;
 /// On an H100, 525 MB took 186 to 200 µs as a stream and 166 µs through TMA. From this size, that is estimated to outweigh the
 /// earlier start and the launches that a stream saves.
 const LONG_BYTES: i64 = 96 << 20;
 const LOST_NANOSECONDS_PER_BYTE: f64 = 6.5e-5;
-/// Room for what `normed.cuh` declares itself.
-const STATIC_BYTES: i64 = 1024;
+/// Room for what the kernel declares itself, and for a neighbour with a little more than half of the shared memory.
+const SPARE_BYTES: i64 = 2304;
 /// The weights in a block's rings. On an H100, 64 KiB took 6% longer for a decoder's layer.
 const RING_BYTES: i64 = 96 << 10;
 /// The warps that multiply. The first is preferred; sixteen took a quarter longer for 4-bit weights on an H100.
@@ -121,21 +122,30 @@ impl Stream {
         if step.target.arch >= 90 && step.target.shared_bytes > 128 << 10 { 2 } else { 1 }
     }
 
-    /// The shared memory that a kernel may have beside a stream, if the class is one of streams that leave any.
+    /// The shared memory that a kernel may have beside a stream, if the class is one of streams that leave any. Two blocks
+    /// of that size do not fit on a multiprocessor.
     pub fn room_beside(step: Step) -> Option<i64> {
-        (Self::resident(step) > 1 && Self::is_for_all(step)).then(|| shared_room(step.target, 2) - STATIC_BYTES)
+        (Self::resident(step) > 1 && Self::is_for_all(step)).then(|| shared_room(step.target, 2) + 128)
     }
 
-    /// Gives a launch among streams one of the two places on every multiprocessor, whether it has work there or not. A place
-    /// that it left free would go to a second block of the next kernel, and so of each after it. On an H100 that took a
-    /// decoder's layer from 45 to 49 µs.
-    pub fn spread(step: Step, launch: Launch) -> Launch {
-        let Some(room) = Self::room_beside(step).filter(|&room| i64::from(launch.shared_bytes) <= room) else {
-            return launch;
-        };
-        let cluster = launch.cluster.max(1);
-        let max_blocks = launch.max_blocks.max(step.target.multiprocessors / cluster * cluster);
-        Launch { max_blocks, shared_bytes: launch.shared_bytes.max(3 * room as u32 / 4), ..launch }
+    /// Gives a launch among streams one of the two places on every multiprocessor, whether it has work there or not.
+    ///
+    /// A block starts where one of the kernel before the last has ended. So once a multiprocessor has two blocks of one
+    /// kernel, it gets two of each later one, which took a decoder's layer from 44 to 52 µs on an H100. A launch that is
+    /// `alone` takes all the room that a stream leaves, and so ends that.
+    pub fn spread(step: Step, launch: Launch, alone: bool) -> Launch {
+        let (multiprocessors, cluster) = (step.target.multiprocessors, launch.cluster.max(1));
+        let fits = |&room: &u32| launch.shared_bytes <= room && launch.max_blocks <= multiprocessors;
+        let Some(room) = Self::room_beside(step).map(|room| room as u32).filter(fits) else { return launch };
+        let shared_bytes = if alone { room } else { launch.shared_bytes.max(3 * room / 4) };
+        Launch { max_blocks: multiprocessors / cluster * cluster, shared_bytes, ..launch }
+    }
+
+    /// Lets a stream fill its rings during the small launches that a call starts with: 5 µs of a decoder's step on an H100.
+    pub fn make_room(mut launches: Vec<&mut Launch>) {
+        let first = launches.iter().position(|launch| launch.shared_bytes > 0);
+        let before = first.filter(|&first| launches[first].entry == "gemm_stream").unwrap_or(0);
+        launches[..before].iter_mut().for_each(|launch| launch.makes_room = true);
     }
 
     fn keeps_rows(self, product: &Product, normed: bool) -> bool {
@@ -148,11 +158,11 @@ impl Stream {
         let parts = self.warps * MOST_ROWS * (RECORD_COLUMNS + 4) * 4;
         let kept = self.keeps_rows(product, normed);
         let (fixed, slot) = if kept { (parts + weights.steps() * lines, record) } else { (parts, record + lines) };
-        let room = shared_room(step.target, Self::resident(step)) - STATIC_BYTES - fixed;
+        let room = shared_room(step.target, Self::resident(step)) - SPARE_BYTES - fixed;
         let steps = (room / slot).min(RING_BYTES / record) / self.warps;
         let own_steps = (weights.steps() - 1) / self.warps + 1;
-        let suits = |&bunch: &i64| bunch == 1 || bunch * record <= TURN_BYTES && own_steps % bunch == 0;
-        let bunch = (1..=steps / 2).rev().find(suits)?;
+        let suits = |&bunch: &i64| own_steps % bunch == 0 && 6 * (steps % bunch) < steps;
+        let bunch = (1..=(steps / 3).clamp(1, MOST_BUNCH)).rfind(suits).filter(|_| steps >= 2)?;
         let slots = (steps / bunch).min(MOST_SLOTS);
         Some(Rings { bunch, slots, shared_bytes: fixed + slots * bunch * slot * self.warps })
     }
@@ -223,7 +233,7 @@ impl Stream {
             detail: format!("{self:?}{}{}", first.detail(), if normed { " normed" } else { "" }),
             ..io.finish("gemm_stream.cu", "gemm_stream", 32 * (self.warps + 1) as u32)
         };
-        Self::spread(step, launch)
+        Self::spread(step, launch, false)
     }
 }
 
