@@ -28,9 +28,17 @@
 #endif
 #define WIDENS (CODED && !TURNED)
 
+// With a last turn of its own, an NVRTC before 12.4 waits after every wgmma.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1204
+#undef NARROWS
+#define NARROWS false
+#endif
+// Each pause is a loop of its own. NVRTC 12.4 takes 30 s to compile nine, and 12.6 takes 3.
+constexpr int MOST_PAUSES = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1206 ? 3 : 9;
+
 constexpr int TILES_ACROSS = ceil_div(Io::columns, TILE_N), SHARERS = PAIRED ? 2 : 1, CLUSTER = SHARERS * SPLIT_K;
 constexpr int TEAMS = ALTERNATE ? CONSUMERS : 1, TEAM_WARPS = 4 * CONSUMERS / TEAMS, STACK = TILE_M / 16 / TEAM_WARPS;
-constexpr int GROUPS = TILE_N / GROUP, RUNS = 2 * GROUPS, MOST_PAUSES = 9;
+constexpr int GROUPS = TILE_N / GROUP, RUNS = 2 * GROUPS;
 constexpr int HALF = ceil_div(GROUPS, 2), THIRD = ceil_div(GROUPS, 3), MOST_PIECES = ceil_div(GROUPS, THIRD);
 static_assert(TILE_M % 64 == 0 && TILE_N % GROUP == 0 && STEPS >= SPLIT_K);
 static_assert(SPLIT_K == 1 || (STACK == 1 && TEAMS == 1 && !PAIRED && STRIPE == TILES_ACROSS));
@@ -332,7 +340,8 @@ struct Block {
         Pile<STACK, HALF, GROUPS> piece(io, s.columns[warp]);
         piece.move_to(io, corner.row + own_row, corner.column, corner.groups);
         piece.meanwhile<1>(io, 0);
-        Sum acc[STACK][HALF * 16];
+        Sum acc[STACK][HALF * 16] = {};
+        pin(acc);  // Or else NVRTC 12 waits after every wgmma.
         if (THIRD < HALF && pieces.cuts > 2) multiply<THIRD>(at, turns, acc);
         else multiply<HALF>(at, turns, acc);
         piece.finish(io, acc, true);
