@@ -28,6 +28,7 @@ pub mod search;
 pub mod segments;
 pub mod select;
 pub mod sort;
+pub mod summed;
 
 /// The least power of two that is at least `n`.
 fn power_of_two(n: i64) -> i64 {

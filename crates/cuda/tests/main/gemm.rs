@@ -299,7 +299,7 @@ fn batches_of_two_activations() {
         check(Setup::fp16(), &graph, 1, &calls(&graph, ["batch", "rows", "depth", "columns"], &sizes));
     }
     let graph = batched(DType::F16, [false; 2], 10);
-    check_tiles(&graph, "[128,256,1] [64,64,2]", &calls(&graph, ["batch", "rows", "depth", "columns"], &sizes));
+    check_tiles(&graph, "[128,128,1] [64,64,2]", &calls(&graph, ["batch", "rows", "depth", "columns"], &sizes));
 }
 
 #[test]

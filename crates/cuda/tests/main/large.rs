@@ -44,8 +44,8 @@ pub const LAYERS: &str = "\
     i8 12544 256 1024 codes 128x128a 128x128w 128x192w 128x256w 128x64d
     i8 200704 64 256 codes 128x128a 128x128w 128x256w 128x64d
     f8 12288 1024 3072 nothing 128x256wp 128x192ap 128x128ap
-    f16 4096 4096 4096 activations [128,256,1] [128,128,1]
-    f16 4096 512 4096 activations [128,256,1] [128,128,1] [128,64,2]";
+    f16 4096 4096 4096 activations [128,128,1] [128,64,2]
+    f16 4096 512 4096 activations [128,128,1] [128,64,2]";
 const SEED: i64 = 16384;
 /// For each tile, and twice as long before the first.
 const MICROSECONDS: f64 = 24_000.0;

@@ -87,6 +87,24 @@ fn many_rows_are_streamed_through_a_norm() {
 }
 
 #[test]
+fn a_norm_of_heads_and_their_rotation_are_one_kernel() {
+    let mut g = Graph::default();
+    let n = g.dimension("n", 0, 1100, 1100);
+    let (x, heads) = (g.input("x", DType::F16, shape![n, 2, 16]), shape![n, 2, 16]);
+    let input = Operand::new(heads.clone(), |at| g.at(x, at) * g.at(x, at));
+    let sums = g.compute(DType::F32, shape![n, 2], Op::Reduce { kind: SUM, input });
+    let y = g.map(DType::F16, heads, |g, at| {
+        let partner = g.at(x, &[at[0].clone(), at[1].clone(), (&at[2] + 8).modulo(16)]);
+        (g.at(x, at) - partner) / (g.at(sums, &at[..2]) + Expr::number(DType::F32, 0.1)).unary(Unary::Sqrt)
+    });
+    emit(&mut g, y);
+    let setup = setup(DType::F16);
+    let listing = setup.listing(&setup.plan(&g), &Target::usual(90).unwrap());
+    assert_eq!(listing.classes.last().unwrap().entries.len(), 1, "{listing}");
+    setup.check(&g, &calls(&g, ["n"], &[[1100], [0], [3]]));
+}
+
+#[test]
 fn rows_of_any_length_are_normalised() {
     let standard = NormKind::Standard { epsilon: 1e-5 };
     let cases: [(DType, NormKind, [i64; 2], &[i64]); 5] = [

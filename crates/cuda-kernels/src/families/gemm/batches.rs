@@ -10,11 +10,10 @@ use crate::device::{BARRIER_BYTES, Multiplied, Roles, Wgmma, shared_room};
 use crate::emit::{Emitter, Points, constants};
 use crate::launch::Launch;
 
-/// Rows, columns, and blocks on a multiprocessor.
-const TILES: [[i64; 3]; 4] = [[128, 256, 1], [128, 128, 1], [128, 64, 2], [64, 64, 2]];
-/// What a multiplying thread needs besides its sums and early loads, and what a loading one keeps if it lends any.
+/// Rows, columns, and blocks on a multiprocessor. With 256 columns, an H100 was no quicker.
+const TILES: [[i64; 3]; 3] = [[128, 128, 1], [128, 64, 2], [64, 64, 2]];
+/// What a multiplying thread needs besides its sums and early loads.
 const WORKING_REGISTERS: i64 = 44;
-const KEPT_REGISTERS: i64 = 88;
 
 constants! {
     struct Matrices {
@@ -26,7 +25,7 @@ constants! {
 }
 
 constants! {
-    struct Constants { tile_m: i64, tile_n: i64, resident: i64, stages: i64, kept_registers: i64, shared_bytes: i64 }
+    struct Constants { tile_m: i64, tile_n: i64, resident: i64, stages: i64, shared_bytes: i64 }
 }
 
 pub struct Batches {
@@ -117,12 +116,11 @@ impl Batches {
 
     pub fn launch(&self, step: Step, [m, n, resident]: [i64; 3]) -> Launch {
         let (mut io, epilogue) = (Emitter::new(step), self.epilogue(step));
-        let kept_registers = if n > 128 { KEPT_REGISTERS } else { 0 };
-        let roles = Roles { consumers: m / 64, loader_warps: 4, kept_registers };
+        let roles = Roles { consumers: m / 64, loader_warps: 4, kept_registers: 0 };
         let stages = ((shared_room(step.target, resident) - BARRIER_BYTES) / ((m + n) * LINE_BYTES)).min(6);
         let shared_bytes = stages * (m + n) * LINE_BYTES + BARRIER_BYTES;
         self.emit(&mut io);
-        io.constants(Constants { tile_m: m, tile_n: n, resident, stages, kept_registers, shared_bytes });
+        io.constants(Constants { tile_m: m, tile_n: n, resident, stages, shared_bytes });
         let transposed = self.sides.each_ref().map(|side| !side.along_depth());
         io.method(&Wgmma { transposed, ..Wgmma::new(self.element, n) }.method("wgmma"));
         epilogue.emit(&mut io, (n, 1, 1), n / GROUP, roles.registers(resident) - n / 2 - WORKING_REGISTERS);

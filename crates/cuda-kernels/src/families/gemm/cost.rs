@@ -1,12 +1,12 @@
 //! Estimates how long a tile takes on a product, apart from what is the same for all tiles.
 //!
 //! The constants are nanoseconds, fitted to chains of 22 layers at 75 sizes on an H100. There the tile with the least
-//! estimate took 1.03 times as long as the fastest one on average, and 1.2 times at worst. Those of paired and
-//! alternating tiles were set by hand, from 12 large products.
+//! estimate took 1.03 times as long as the fastest one on average, and 1.2 times at worst. Those of paired,
+//! alternating and holding tiles were set on 23 large products, where the same figures are 1.01 and 1.06.
 
 use super::epilogue::Epilogue;
 use super::product::Product;
-use super::tile::{Loading, Tile};
+use super::tile::{Loading, SHALLOW_STEPS, Tile};
 use super::{GROUP, LINE_BYTES};
 use crate::Step;
 use crate::fitted::{fitted, together};
@@ -51,10 +51,8 @@ impl<'a> Estimate<'a> {
         let stages = tile.stages(self.target, self.steps, self.loading).0;
 
         // Arithmetic or its reads of shared memory, the block's own loads, those of all blocks, and their latency.
-        // Sharing the weights gained nothing in a single turn.
         let step_of = |n: f64, busy: f64| {
-            let weights =
-                n * shifts * share * if tile.paired && turns > 1.0 { fitted("gemm_paired_share", 0.7) } else { 1.0 };
+            let weights = n * shifts * share * if tile.paired { fitted("gemm_paired_share", 0.7) } else { 1.0 };
             let cached = (fitted("gemm_cached_row", 0.962) + fitted("gemm_cached_pixel", 0.124) * gather) * m
                 + fitted("gemm_cached_column", 1.38) * weights;
             together([
@@ -76,6 +74,13 @@ impl<'a> Estimate<'a> {
             * step
             * if crowded { fitted("gemm_crowded", 1.39) } else { 1.0 };
 
+        // Long products run at the card's power limit, where every load from the caches costs time.
+        let unpaired = if tile.paired { 1.0 } else { fitted("gemm_unpaired", 1.04) };
+        let energy =
+            unpaired * (1.0 + fitted("gemm_narrow_energy", 0.08) * (256.0 / n.max(128.0) - 1.0) * (1.0 - gather));
+        let multiply =
+            if tile.m == 128 && turns > 1.0 && self.steps >= 2 * SHALLOW_STEPS { multiply * energy } else { multiply };
+
         let (bytes, groups, spare) = (self.epilogue.bytes, tile.n / GROUP, tile.spare_registers(self.loading));
         let ahead = self.epilogue.groups_ahead(groups, spare);
         let each = together([
@@ -90,6 +95,14 @@ impl<'a> Estimate<'a> {
         let finish =
             (m * n.min(self.columns as f64) * each + late_loads) / split + if tile.split > 1 { reduce } else { 0.0 };
 
+        // Where memory sets the pace, it is slower for tiles that are narrow, or that end within a line of the cache.
+        let is_ragged = self.steps <= SHALLOW_STEPS
+            && turns > 1.0
+            && tile.n < self.columns
+            && (tile.m.min(tile.n) < 128 || tile.n % 64 != 0);
+        let ragged = if is_ragged { fitted("gemm_ragged_rows", 1.4) } else { 1.0 };
+        let (finish, bytes) = (finish * ragged, bytes * ragged);
+
         // A whole multiprocessor leaves no room for the next kernel to start. Two blocks overlap their epilogues.
         let start = match (tile.resident, tile.blocks) {
             (1, _) => {
@@ -102,7 +115,9 @@ impl<'a> Estimate<'a> {
             }
         };
         if !tile.overlaps() {
-            return start + turns * (multiply + finish);
+            // The widest slabs spill if they have several weights and loads too.
+            let spills = tile.n > 192 && tile.weight_registers > 0 && self.epilogue.loads();
+            return start + turns * (multiply + finish * if spills { fitted("gemm_spilled_slab", 3.0) } else { 1.0 });
         }
         // The last turn, as a share of a whole one. Narrower pieces have no more stages to hide their loads behind.
         let rest = (tiles - 1) % at_once + 1;
@@ -114,19 +129,23 @@ impl<'a> Estimate<'a> {
                 (own * fitted("gemm_piece", 1.05)).max(least) / step
             }
         };
-        let start = start + fitted("gemm_overlap_start", 50.0);
-        // Long products run at the card's power limit, where every load from the L2 cache costs time.
-        let unpaired = if !tile.paired && turns > 1.0 { fitted("gemm_unpaired", 1.04) } else { 1.0 };
-        let multiply = multiply
-            * unpaired
-            * if turns > 1.0 { 1.0 + fitted("gemm_narrow_energy", 0.1) * (256.0 / n.max(128.0) - 1.0) } else { 1.0 };
+        // In a single turn, only an epilogue with loads gains by the overlap.
+        let start = start + fitted("gemm_overlap_start", 100.0)
+            - if self.epilogue.loads() { fitted("gemm_spread_loads", 200.0) } else { 0.0 };
+        // Where memory sets the pace, two blocks of a pair wait for each other.
+        let start = start
+            + if tile.paired && self.steps < 2 * SHALLOW_STEPS {
+                turns * fitted("gemm_shallow_pair", 100.0)
+            } else {
+                0.0
+            };
         if tile.held {
             // Only the arithmetic and loads that are late keep the tensor cores waiting, until the last tile.
             let sums = m * n.min(self.columns as f64);
             let arithmetic = sums * fitted("gemm_held_instruction", 0.0065) * self.epilogue.arithmetic();
             let waits = self.epilogue.loads() && !tile.looks_ahead;
-            let wait = if waits { (fitted("gemm_held_latency", 400.0) - multiply / 4.0).max(0.0) } else { 0.0 };
-            let memory = sums * bytes * busy * fitted("gemm_held_byte", 0.03);
+            let wait = if waits { (fitted("gemm_held_latency", 800.0) - multiply / 4.0).max(0.0) } else { 0.0 };
+            let memory = sums * bytes * busy * fitted("gemm_held_byte", 0.02);
             return start
                 + last * (multiply + finish)
                 + (turns - 1.0) * together([multiply + arithmetic + wait, memory]);
@@ -135,6 +154,7 @@ impl<'a> Estimate<'a> {
         let spills = spare < self.epilogue.least_registers();
         let alone = finish * if spills { fitted("gemm_spilled_finish", 2.0) } else { fitted("gemm_lone_finish", 1.3) };
         let multiply = multiply * if self.epilogue.loads() { fitted("gemm_turns_with_loads", 1.12) } else { 1.0 };
+        let finish = finish * if self.steps <= SHALLOW_STEPS { fitted("gemm_shallow_turns", 1.15) } else { 1.0 };
         let turn = together([multiply, finish]).max((multiply + alone) / 2.0);
         // With 64 columns, taking turns was 13% slower than two blocks on a multiprocessor.
         let narrow = if tile.n < 128 { fitted("gemm_narrow_turns", 1.2) } else { 1.0 };

@@ -96,5 +96,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_batches(PAR
         gather_runs(acc);
         slab.finish(io, acc);
     };
-    specialise<CONSUMERS, KEPT_REGISTERS>(warp, [&] { each_tile(io, load); }, [&] { each_tile(io, compute); });
+    specialise<CONSUMERS, 0>(warp, [&] { each_tile(io, load); }, [&] { each_tile(io, compute); });
 }

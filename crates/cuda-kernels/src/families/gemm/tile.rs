@@ -35,8 +35,8 @@ impl Loading {
     }
 }
 
-/// Prints as `128x64/2`, then `s` for shifts, `a` for alternate, `w` for writes that are held, `p` for paired, `t` for turned, and `h` for half a multiprocessor
-/// or `d` for two blocks on each.
+/// Prints as `128x64/2`, then `s` for shifts, `a` for alternate, `w` for writes that are held, `p` for paired, `t` for
+/// turned, and `h` for half a multiprocessor or `d` for two blocks on each.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tile {
     pub m: i64,

@@ -1,12 +1,12 @@
 //! Norms and softmax, with a team of threads for each row.
 
-use unstall_ir::{DType, Expr, Kind as Part, NormKind, Op, Operand};
+use unstall_ir::{DType, Expr, Kind as Part, Node, NormKind, Op, Operand};
 use unstall_rewrite::Place;
 
 use super::power_of_two;
 use super::reduce::runs_across;
 use crate::emit::access::{Access, most_copies};
-use crate::emit::{Emitter, Points, constants, index_of};
+use crate::emit::{Emitter, Points, constants, index_of, may_approximate};
 use crate::launch::Launch;
 use crate::{Entry, Error, Family, Kind, Step, sole};
 
@@ -18,7 +18,7 @@ const STREAMED_ELEMENTS: i64 = 16 << 10;
 
 constants! {
     struct Constants {
-        /// Either the first two, or for a softmax the third.
+        /// Either the first two, or for a softmax the third, or for a sum none.
         epsilon: Option<f32>, centred: Option<bool>, logarithm: Option<bool>,
         index: DType, position: DType,
         team: i64, stride: i64, width: i64, held: i64, longer: bool, whole_packs: bool, early: bool,
@@ -41,19 +41,21 @@ impl Family for Norm {
 
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
         let Op::Norm { kind, axes, input } = &step.node().op else { unreachable!("it was a candidate") };
-        Ok(vec![launch(step, *kind, *axes, input)])
+        Ok(vec![launch(step, step.node(), Some(*kind), *axes, input)])
     }
 }
 
-fn launch(step: Step, kind: NormKind, axes: usize, input: &Operand) -> Launch {
-    let (node, rank) = (step.node(), input.shape.len());
+/// With no `kind`, the result at each of a row's points is the row's sum.
+pub(super) fn launch(step: Step, node: &Node, kind: Option<NormKind>, axes: usize, input: &Operand) -> Launch {
+    let rank = input.shape.len();
     let points = Points::merged(&node.shape, [0..rank - axes, rank - axes..rank]);
     let (rows, length) = (&points.shape[0], &points.shape[1]);
     let (load, copies) = (Access::main_load(step, [&input.expr]), most_copies(node.exprs()) as i64);
     let across =
         step.expected(rows) >= 8 && load.as_ref().is_some_and(|load| runs_across(step, load, rank - axes, rank));
     let width = load.map_or(1, |load| load.width(&points) as i64).min(copies);
-    let most_held = (MOST_HELD.min(copies) / width).min(if width == 1 { 16 } else { 8 });
+    // The stores of a sum load the row again, and more.
+    let most_held = ((MOST_HELD >> u8::from(kind.is_none())).min(copies) / width).min(if width == 1 { 16 } else { 8 });
     let packs = |length: i64| (length.max(1) - 1) / width + 1;
     let (usual, most) = (packs(step.expected(length)), packs(length.max_value()));
 
@@ -78,11 +80,12 @@ fn launch(step: Step, kind: NormKind, axes: usize, input: &Operand) -> Launch {
     let same_weights = !node.stores.iter().any(|store| store.expr.any(is_by_row));
 
     let mut io = Emitter::new(step);
-    io.once = most <= held * team;
+    (io.once, io.fast) = (kind.is_some() && most <= held * team, may_approximate(step.plan, &node.stores));
     let (epsilon, centred, logarithm) = match kind {
-        NormKind::Standard { epsilon } => (Some(epsilon), Some(true), None),
-        NormKind::Rms { epsilon } => (Some(epsilon), Some(false), None),
-        NormKind::Softmax | NormKind::LogSoftmax => (None, None, Some(kind == NormKind::LogSoftmax)),
+        Some(NormKind::Standard { epsilon }) => (Some(epsilon), Some(true), None),
+        Some(NormKind::Rms { epsilon }) => (Some(epsilon), Some(false), None),
+        Some(kind) => (None, None, Some(kind == NormKind::LogSoftmax)),
+        None => (None, None, None),
     };
     io.constants(Constants {
         epsilon,

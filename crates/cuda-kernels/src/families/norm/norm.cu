@@ -1,4 +1,4 @@
-// Normalises each row of [rows, length], in the operand's computed type.
+// Normalises or sums each row of [rows, length], in the operand's computed type.
 //
 // TEAM threads, STRIDE apart, share a row. Each keeps HELD packs of WIDTH elements in registers; with LONGER, the rest
 // of the row is evaluated again in each pass.
@@ -75,6 +75,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(PARAMETERS) {
         const T variance = own.reduce(0, [=](T x) { return (x - centre) * (x - centre); }, Add()) * share;
         const T scale = rsqrt(variance + EPSILON);
         const auto result = [=](T x) { return (x - centre) * scale; };
+#elif !defined(LOGARITHM)
+        const T total = own.reduce(0, [](T x) { return x; }, Add());
+        const auto result = [=](T) { return total; };
 #else
         const T least = -__uint_as_float(0x7f800000u);
         const T largest = own.reduce(least, [](T x) { return x; }, [](T a, T b) { return fmax(a, b); });
