@@ -6,6 +6,8 @@ typedef Pack<Io::input_type, WIDTH> Row;
 constexpr int TEAMS = THREADS / LANES, RUNS = TEAMS / WAYS;
 // The rows that a team has in flight, and the most that it takes without the help of the others.
 constexpr int BATCH = sizeof(Row) > 32 ? 4 : 8, LONG = 16 * BATCH;
+// Whether the early loads are only the indices of rows. They are then made a batch ahead.
+constexpr bool GATHERS = sizeof(Io::input_Loads) <= 8;
 
 DEVICE void take_in(Row& total, const Row& more) { EACH(j, WIDTH) total[j] = COMBINE(total[j], more[j]); }
 
@@ -14,12 +16,16 @@ template <int SHARERS> DEVICE Row combined(const Io& io, i32 first, i32 end, i32
     const int way = threadIdx.x / LANES % SHARERS;
     Row total;
     EACH(j, WIDTH) total[j] = IDENTITY;
-    ROLLED for (u32 at = first + way; at < end && column < io.columns; at += BATCH * SHARERS) {
-        const auto row = [&](int k) { return i32(lesser<u32>(at + k * SHARERS, end - 1)); };
-        Io::input_Loads early[BATCH];
+    u32 at = first + way;
+    const auto row = [&](int k) { return i32(lesser<u32>(at + k * SHARERS, end - 1)); };
+    const auto has_more = [&] { return at < end && column < io.columns; };
+    Io::input_Loads early[BATCH];
+    if (GATHERS && has_more()) EACH(k, BATCH) early[k] = io.input_loads(row(k), column);
+    ROLLED for (; has_more(); at += BATCH * SHARERS) {
         Row rows[BATCH];
-        EACH(k, BATCH) early[k] = io.input_loads(row(k), column);
+        if (!GATHERS) EACH(k, BATCH) early[k] = io.input_loads(row(k), column);
         EACH(k, BATCH) rows[k] = io.input_with(row(k), column, 0, io.input_weights(row(k), column), early[k]);
+        if (GATHERS) EACH(k, BATCH) early[k] = io.input_loads(row(BATCH + k), column);
         EACH(k, BATCH) if (at + k * SHARERS < end) take_in(total, rows[k]);
     }
     UNROLL for (int distance = SHARERS / 2; distance > 0; distance /= 2) {
