@@ -30,7 +30,7 @@ impl Step<'_> {
         let follows = |&index: &usize| {
             let (before, node) = (&nodes[index - 1], &nodes[index]);
             matches!(before.op, Op::MatMul { .. } | Op::Conv(_) | Op::Map | Op::Reduce { .. })
-                && matches!(node.op, Op::MatMul { .. } | Op::Conv(_) | Op::Reduce { .. })
+                && matches!(node.op, Op::MatMul { .. } | Op::Conv(_) | Op::Reduce { .. } | Op::Attention(_))
                 && before
                     .writes()
                     .iter()

@@ -311,7 +311,7 @@ const LONG: Case = Case { depths: (16, 16), usual: [3, 330, 1700], most: [3, 330
 #[test]
 fn the_pipeline_streams_items_of_any_length() {
     let sizes = [SMALL, &[[3, 200, 100], [1, 193, 257], [1, 64, 700]]].concat();
-    LONG.check_pipelines(Setup::fp16(), "64x64*3 128x128 192x80c 256x48", &sizes);
+    LONG.check_pipelines(Setup::fp16(), "64x64*3 128x128h 192x80ch 256x48", &sizes);
     Case { mask: Mask::Causal, zeroed: Zeroed::Masked, ..LONG }.check_pipelines(
         Setup::bf16(),
         "128x64 192x48mc",
@@ -322,7 +322,7 @@ fn the_pipeline_streams_items_of_any_length() {
 #[test]
 fn later_scores_may_dwarf_the_first() {
     let (case, sizes) = (Case { rising: true, ..LONG }, [[2, 70, 900]]);
-    case.check_pipelines(Setup::fp16(), "128x128", &sizes);
+    case.check_pipelines(Setup::fp16(), "128x128 192x48h", &sizes);
     case.check(Setup::fp16().mma(), &["mma"], &sizes);
 }
 
@@ -338,7 +338,7 @@ fn the_pipeline_takes_heads_of_several_panels() {
 fn tiles_that_a_mask_of_data_hides_are_skipped() {
     let sizes = [SMALL, &[[3, 70, 500], [1, 330, 400], [2, 3, 1700]]].concat();
     let case = Case { banded: true, ..LONG };
-    Case { mask: Mask::Added, ..case }.check_pipelines(Setup::fp16(), "128x48m 64x144*2", &sizes);
+    Case { mask: Mask::Added, ..case }.check_pipelines(Setup::fp16(), "128x48mh 64x144*2", &sizes);
     Case { mask: Mask::Chosen, ..case }.check_pipelines(Setup::fp16(), "64x48*2m 128x144m", &sizes);
 }
 

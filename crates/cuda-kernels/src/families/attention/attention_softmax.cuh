@@ -102,6 +102,17 @@ struct Softmax {
         EACH(r, 2) fading[r] = exponential(top[r] - baseline(best[r])), top[r] = best[r], sum[r] *= fading[r];
     }
 
+    static DEVICE void exponentiate(const Scores& scores, f32 scale, const f32 (&shift)[2], Weights& weights, f32 (&added)[2]) {
+        EACH(pair, TILE_KEYS / 4) {
+            f32 both[2];
+            EACH(j, 2) both[j] = fast_exp2(fmaf(scores[2 * pair + j], scale * LOG2_E, shift[pair % 2]));
+            added[pair % 2] = pair < 2 ? both[0] + both[1] : added[pair % 2] + (both[0] + both[1]);
+            weights[pair / 4][pair % 4] = pack2<Element>(both[0], both[1]);
+        }
+    }
+
+    static DEVICE bool fit(const f32 (&added)[2]) { return __all_sync(ALL_LANES, added[0] + added[1] <= MOST_WEIGHT); }
+
     // Turns scores into weights. If `plain`, they are still products, and one instruction scales and shifts each.
     // Others are shifted first: a mask of -3.4e38 would overflow if it were scaled.
     //
@@ -117,15 +128,19 @@ struct Softmax {
                 EACH(r, 2) shift[r] = plain ? baseline(top[r]) * -LOG2_E : 0.f;
                 if (!plain) EACH(i, TILE_KEYS / 2) scores[i] -= baseline(top[i / 2 % 2]);
             }
-            EACH(pair, TILE_KEYS / 4) {
-                f32 both[2];
-                EACH(j, 2) both[j] = fast_exp2(fmaf(scores[2 * pair + j], scale * LOG2_E, shift[pair % 2]));
-                added[pair % 2] = pair < 2 ? both[0] + both[1] : added[pair % 2] + (both[0] + both[1]);
-                weights[pair / 4][pair % 4] = pack2<Element>(both[0], both[1]);
-            }
-            if (moved || __all_sync(ALL_LANES, added[0] + added[1] <= MOST_WEIGHT)) break;
+            exponentiate(scores, scale, shift, weights, added);
+            if (moved || fit(added)) break;
         }
         EACH(r, 2) sum[r] += added[r];
+    }
+
+    // Only that try. If it fails, the scores are still there for `weigh`.
+    DEVICE bool attempt(const Scores& scores, Weights& weights) {
+        f32 added[2];
+        exponentiate(scores, SCALE, {top[0] * -LOG2_E, top[1] * -LOG2_E}, weights, added);
+        const bool fits = fit(added);
+        if (fits) EACH(r, 2) sum[r] += added[r];
+        return fits;
     }
 
     // Brings the results of earlier keys to the `top` of the last `weigh`.

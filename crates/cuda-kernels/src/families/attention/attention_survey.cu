@@ -10,6 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(PARAMETER
     release_successor();
     Io io(ARGUMENTS);
     if (!io.wait()) return;
+    __shared__ u32 ends[WARPS][2];
     const u32 across = ceil_div(io.keys, TILE_KEYS);
     ROLLED for (u64 tile = blockIdx.x; tile < io.marks; tile += gridDim.x) {
         const u32 row = tile / across, matrix = row / io.marked_rows;
@@ -26,16 +27,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(PARAMETER
             const i32 query = first_query + (i * WARPS + threadIdx.x / 32) * ALIKE;
             biases[i] = io.bias(batch, head, lesser(query, last_query), key);
         }
-        bool plain = true, hidden = true, open = true;
+        u32 first_masked = TILE_KEYS, end_shown = 0;
+        bool open = true;
         UNROLL for (const auto& bias : biases) {
             bool seen = false;
             EACH(l, LANES) {
-                const f32 own = key + l < end ? bias[l] : bias[0];
-                plain &= own == 0.f, hidden &= own <= HIDDEN_BIAS, seen |= own >= OPEN_BIAS;
+                if (key + l >= end) continue;
+                if (bias[l] != 0.f) first_masked = lesser<u32>(first_masked, key + l - first_key);
+                if (!(bias[l] <= HIDDEN_BIAS)) end_shown = greater<u32>(end_shown, key + l - first_key + 1);
+                seen |= bias[l] >= OPEN_BIAS;
             }
             open &= __any_sync(ALL_LANES, seen);
         }
-        plain = __syncthreads_and(plain), hidden = __syncthreads_and(hidden), open = __syncthreads_and(open);
-        if (threadIdx.x == 0) scratch[tile] = PLAIN * plain | HIDDEN * hidden | OPEN * open;
+        ends[threadIdx.x / 32][0] = __reduce_min_sync(ALL_LANES, first_masked);
+        ends[threadIdx.x / 32][1] = __reduce_max_sync(ALL_LANES, end_shown);
+        open = __syncthreads_and(open);
+        if (threadIdx.x == 0) {
+            EACH(w, WARPS) first_masked = lesser(first_masked, ends[w][0]), end_shown = greater(end_shown, ends[w][1]);
+            const u32 kind = first_masked == TILE_KEYS ? PLAIN : end_shown == 0 ? HIDDEN : CUT * (end_shown == first_masked);
+            ((Marks*)scratch)[tile] = kind | OPEN * open | KEY * first_masked;
+        }
+        __syncthreads();
     }
 }

@@ -18,8 +18,9 @@ template <int HEIGHT, int WIDTH, int COPIERS, bool PADDED> struct Tile {
 
 #if WGMMA
     // From a row that is a multiple of 8.
+    static DEVICE int chunks_to(int row, int chunk) { return (chunk / LINE * HEIGHT + row) * LINE + chunk % LINE; }
     static DEVICE Descriptor at(u32 tile, int row, int chunk) {
-        return descriptor(tile, 16 * HEIGHT * LINE) + ((chunk / LINE * HEIGHT + row) * LINE + chunk % LINE);
+        return descriptor(tile, 16 * HEIGHT * LINE) + chunks_to(row, chunk);
     }
 
     // What `copy` does, by TMA. `first` and `pitch` count chunks, from the start of the map's value.

@@ -97,6 +97,7 @@ impl Problem<'_> {
             let values =
                 Wgmma { a_in_registers: true, transposed: [false, true], ..Wgmma::new(element, self.value_depth) };
             io.method(&Wgmma::new(element, keys).method("wgmma_keys"));
+            io.method(&Wgmma { a_in_registers: true, ..Wgmma::new(element, keys) }.method("wgmma_keys"));
             io.method(&values.method("wgmma_values"));
         }
 

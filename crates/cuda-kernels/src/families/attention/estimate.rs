@@ -3,6 +3,7 @@
 //! The constants are nanoseconds, fitted to depths of 40 to 160 and 77 to 4,608 keys on an H100; the error is about 11%.
 //! Like the other kernels' estimates, these leave out what a mask costs or saves all candidates alike.
 
+use super::mask::Mask;
 use super::pipelined::Pipeline;
 use super::survey::Survey;
 use super::{Problem, ceil_div, round_up, score};
@@ -16,6 +17,7 @@ pub(super) struct Estimate<'a> {
     survey: (f64, f64),
     mask_words: i64,
     causal: bool,
+    unmasked: bool,
 }
 
 impl<'a> Estimate<'a> {
@@ -24,7 +26,8 @@ impl<'a> Estimate<'a> {
             .map(|size| problem.step.typical(size).min(1 << 24));
         let causal = score::visible_keys(&problem.op.score).has_axes();
         let survey = Survey::of(problem).map_or((0.0, 1.0), |survey| survey.estimate(causal));
-        Self { problem, sizes, survey, mask_words: problem.mask_words(), causal }
+        let unmasked = Mask::of(&problem.op.score.expr).is_some_and(|mask| mask.is_absent());
+        Self { problem, sizes, survey, mask_words: problem.mask_words(), causal, unmasked }
     }
 
     pub fn nanoseconds(&self, shape: Pipeline) -> f64 {
@@ -40,13 +43,16 @@ impl<'a> Estimate<'a> {
         // A step's products, its exponentials, one warp's way through both, and its loads.
         let (product, exponential) =
             (fitted("pipeline_product", 0.000_279) * width, fitted("pipeline_exponential", 0.0511));
+        let queries_read = if shape.held { 0.0 } else { fitted("pipeline_queries", 0.006) * problem.depth as f64 };
         // TMA is slow on rows that are not whole sectors of 32 bytes.
         let ragged = !shape.copied && (problem.depth % 16 != 0 || problem.value_depth % 16 != 0);
         let load = if ragged { fitted("pipeline_ragged_row", 7.0) } else { fitted("pipeline_row", 0.0192) * width };
+        let is_plain = shape.surveyed || self.unmasked;
         let step = together([
-            rows * columns * product,
+            rows * (columns * product + queries_read),
             rows * columns * exponential,
-            64.0 * columns * (product + exponential) + fitted("pipeline_step", 450.0),
+            64.0 * columns * (product + exponential)
+                + if is_plain { fitted("pipeline_plain_step", 300.0) } else { fitted("pipeline_step", 450.0) },
             at_once * columns * load,
         ]) * if shape.copied { fitted("pipeline_copied", 1.04) } else { 1.0 };
         // A mask that does not fit the spare registers arrives in parts, and all but the first are waited for.

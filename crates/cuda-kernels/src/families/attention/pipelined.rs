@@ -28,6 +28,9 @@ constants! {
         /// On a multiprocessor.
         blocks: i64,
         copied: bool,
+        held: bool,
+        /// Whether the last item comes first.
+        backwards: bool,
         kept_registers: i64,
         shared_bytes: i64,
         /// Whether items differ in length, and if so the counter that deals them out.
@@ -40,7 +43,7 @@ constants! {
 }
 
 /// Prints as `128x96`, then the blocks on a multiprocessor if there are several, `m` if the mask is surveyed, and
-/// `c` for copied.
+/// `c` for copied and `h` for held.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Pipeline {
     pub queries: i64,
@@ -49,12 +52,15 @@ pub(super) struct Pipeline {
     pub surveyed: bool,
     /// Whether threads copy the tiles, and not TMA.
     pub copied: bool,
+    /// Whether the queries stay in registers.
+    pub held: bool,
 }
 
 impl Debug for Pipeline {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let blocks = if self.blocks > 1 { format!("*{}", self.blocks) } else { String::new() };
-        let flags = [(self.surveyed, "m"), (self.copied, "c")].map(|(set, letter)| if set { letter } else { "" });
+        let flags = [(self.surveyed, "m"), (self.copied, "c"), (self.held, "h")]
+            .map(|(set, letter)| if set { letter } else { "" });
         write!(f, "{}x{}{blocks}{}", self.queries, self.keys, flags.concat())
     }
 }
@@ -71,13 +77,21 @@ impl Pipeline {
         let mut all = Vec::new();
         for (queries, blocks) in [(64, 3), (64, 2), (128, 1), (192, 1), (256, 1)] {
             for keys in (16..=most_keys.min(192)).step_by(16).filter(|&keys| keys >= 48 || keys == most_keys) {
-                all.extend(surveys.clone().map(|surveyed| Self { queries, keys, blocks, surveyed, copied: false }));
+                all.extend(surveys.clone().map(|surveyed| Self {
+                    queries,
+                    keys,
+                    blocks,
+                    surveyed,
+                    copied: false,
+                    held: false,
+                }));
             }
         }
         let maps = all.first().is_some_and(|shape| shape.maps(problem, &views).is_some());
         let mut all: Vec<Self> = all
             .into_iter()
             .flat_map(|shape| [Self { copied: true, ..shape }].into_iter().chain(maps.then_some(shape)))
+            .flat_map(|shape| [shape, Self { held: true, ..shape }])
             .collect();
         all.retain(|shape| shape.spare_registers(problem) >= 0 && shape.stages(problem).is_some());
         all
@@ -93,7 +107,8 @@ impl Pipeline {
     }
 
     fn spare_registers(self, problem: Problem) -> i64 {
-        self.roles().registers(self.blocks) - problem.value_depth / 2 - self.keys * 3 / 4 - WORKING_REGISTERS
+        let queries = if self.held { round_up(problem.depth, 16) / 4 } else { 0 };
+        self.roles().registers(self.blocks) - queries - problem.value_depth / 2 - self.keys * 3 / 4 - WORKING_REGISTERS
     }
 
     /// What is left for a mask's loads.
@@ -106,7 +121,7 @@ impl Pipeline {
         let row = |width| ceil_div(2 * width, LINE_BYTES) * LINE_BYTES;
         let (queries, keys) =
             (self.queries * row(problem.depth), self.keys * (row(problem.depth) + row(problem.value_depth)));
-        [(3, 4), (2, 4), (2, 3), (2, 2), (1, 2)]
+        if self.held { [(2, 5), (2, 4), (2, 3), (1, 3), (1, 2)] } else { [(3, 4), (2, 4), (2, 3), (2, 2), (1, 2)] }
             .map(|(first, second)| (first, second, first * queries + second * keys + BARRIER_BYTES))
             .into_iter()
             .find(|stages| stages.2 <= shared_room(problem.step.target, self.blocks))
@@ -161,6 +176,8 @@ impl Pipeline {
             query_stages,
             blocks: self.blocks,
             copied: self.copied,
+            held: self.held,
+            backwards: !by_query && step.runs_backwards(),
             kept_registers: self.roles().kept_registers,
             shared_bytes,
             uneven,

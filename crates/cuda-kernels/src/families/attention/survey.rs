@@ -92,7 +92,7 @@ impl<'a> Survey<'a> {
         io.constants(Marks { by_batch, by_head, by_query });
         io.size("marked_heads", &self.extent(1));
         io.size("marked_rows", &self.rows(shape));
-        io.scratch(self.marks(shape));
+        io.scratch(self.marks(shape) * 2);
     }
 
     pub fn launch(&self, shape: Pipeline) -> Launch {
