@@ -158,7 +158,7 @@ fn turned_tiles() {
         let y = project(&mut g, x, 267, &form.matrix(DType::F32));
         let y = g.map(DType::F32, g[y].shape.clone(), |g, at| g.at(y, at) + g.at(x, at));
         emit(&mut g, y);
-        if let Some(mut rig) = wgmma_rig::<Gemm>(&setup.plan(&g), "128x256t 128x256ti") {
+        if let Some(mut rig) = wgmma_rig::<Gemm>(&setup.plan(&g), "128x256t") {
             rig.check(&g, &calls(&g, ["rows"], &[[140], [0], [1]]), setup.tolerance);
         }
     }

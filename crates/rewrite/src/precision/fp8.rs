@@ -24,6 +24,8 @@ const LEAST_WORK: i64 = 1 << 28;
 /// up for.
 const WORK_TO_MEASURE: i64 = 1 << 32;
 const COLUMNS_TO_MEASURE: i64 = 1536;
+/// So do fewer columns with this depth. At 12,288 x 4,096 x 1,024, fp8 saves 80 µs, and the pass moves 150 MB.
+const DEEP: [i64; 2] = [1024, 2048];
 
 /// What is done to a product's first matrix.
 #[derive(Clone, Copy)]
@@ -115,11 +117,12 @@ impl<'a> Chooser<'a> {
         let (work, dtype) = (count.saturating_mul(elements), DType::Code(CODE));
         let multiplies = self.options.eight_bit.contains(&dtype)
             && self.options.formats.is_some_and(|formats| formats(graph, node, dtype).eight_bit);
+        let is_wide = columns >= COLUMNS_TO_MEASURE || columns >= DEEP[0] && elements / columns >= DEEP[1];
         let how = match () {
             () if count <= FEW_ROWS && elements >= LEAST_WEIGHTS => Rows::Floats,
             () if count <= FEW_ROWS || work < LEAST_WORK => return Err("it is too small to gain from 8 bits"),
             () if !multiplies => return Err("the device does not multiply its type"),
-            () if self.normed[rows.index()] || work >= WORK_TO_MEASURE && columns >= COLUMNS_TO_MEASURE => Rows::Codes,
+            () if self.normed[rows.index()] || work >= WORK_TO_MEASURE && is_wide => Rows::Codes,
             () => return Err("finding the scales of its rows would cost more than 8 bits save"),
         };
         Ok((how, axis))

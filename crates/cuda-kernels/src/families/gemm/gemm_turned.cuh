@@ -9,7 +9,7 @@
 
 struct Turned {
     static_assert(CODE_BITS == 4 && LEVELS == Levels::Integers && TILE_N == 8 * GROUP);
-    static constexpr int LAYERS = LINE / 2, EARLY = IN_TURNS ? 2 : 0, BLOCKS = TILE_M / 16;
+    static constexpr int LAYERS = LINE / 2, BLOCKS = TILE_M / 16;
     static constexpr u32 BOTH = Quarter::BOTH;
     typedef Raw<u16, SCALES * FACTOR_BYTES / 2> Factors;
 
@@ -24,12 +24,10 @@ struct Turned {
         return same<Element, f16> ? pair : pack2<Element>(unpack<f16>(pair, false), unpack<f16>(pair, true));
     }
 
-    // A layer is widened while the one before it runs; with more in flight, or an earlier release, ptxas runs them
-    // one at a time. With
-    // IN_TURNS the two warpgroups take the steps in turn, and each widens its EARLY layers while the other multiplies.
+    // A layer is widened while the one before it runs. With more in flight, or an earlier release, ptxas runs them one
+    // at a time.
     template <class Stage, int LENGTH>
-    DEVICE void multiply(Ring<LENGTH, 1>& ring, const Stage (&stages)[LENGTH], Cursor<LENGTH>& at, int steps, int warp,
-                         const Turns<1 + IN_TURNS>& turns) {
+    DEVICE void multiply(Ring<LENGTH, 1>& ring, const Stage (&stages)[LENGTH], Cursor<LENGTH>& at, int steps, int warp) {
         // Line `8 * j + lane / 4` holds the column `2 * j` past this one: see gemm_epilogue.cuh.
         const u32 lane = threadIdx.x % 32, first = warp * GROUP + lane / 8 * 8 + lane / 4 % 2;
         u32 previous = 0;
@@ -41,32 +39,25 @@ struct Turned {
             u32 codes[4][8];
             EACH(j, 4) {
                 const u32 column = first % RECORD_COLUMNS + 2 * j;
-                read_words<Factors::BYTES, false>((const char*)(record + 8 * CODE_BITS) + column * Factors::BYTES, factors[j].words);
+                const char* own = (const char*)(record + 8 * CODE_BITS) + column * Factors::BYTES;
+                read_words<Factors::BYTES, false>(own, factors[j].words);
                 read_words<32, false>(record + 2 * column, codes[j]);
             }
-            u32 weights[LAYERS][2][4];
-            const auto widen = [&](int layer) {
-                EACH(j, 4) EACH(h, 2) weights[layer][j / 2][j % 2 + 2 * h] = widened(codes[j][2 * layer + h], factors[j], layer);
-                pin(weights[layer]);
-            };
-            EACH(layer, EARLY) widen(layer);
-            if (IN_TURNS) turns.take();
             EACH(layer, LAYERS) {
-                if (layer >= EARLY) widen(layer);
+                u32 weights[2][4];
+                EACH(j, 4) EACH(h, 2) {
+                    weights[j / 2][j % 2 + 2 * h] = widened(codes[j][2 * layer + h], factors[j], layer);
+                }
+                pin(weights);
                 wgmma_fence();
-                EACH(slab, 2) Io::wgmma(sums[slab], weights[layer][slab], rows + 2 * layer, step + layer > 0);
-                if (IN_TURNS) continue;
+                EACH(slab, 2) Io::wgmma(sums[slab], weights[slab], rows + 2 * layer, step + layer > 0);
                 wgmma_commit();
                 wgmma_wait<1>();
                 if (layer == 1 && step > 0) ring.release(previous);
             }
-            if (!IN_TURNS) continue;
-            wgmma_commit();
-            turns.pass();
-            wgmma_wait<0>();
-            ring.release(at.stage);
         }
-        if (!IN_TURNS) wgmma_wait<0>(), ring.release(previous);
+        wgmma_wait<0>();
+        ring.release(previous);
         EACH(slab, 2) pin(sums[slab]);
     }
 

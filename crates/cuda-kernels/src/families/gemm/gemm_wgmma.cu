@@ -295,7 +295,6 @@ struct Block {
 
 #if TURNED
     DEVICE void compute(int, const Pieces& pieces) const {
-        const Turns<1 + IN_TURNS> turns(warp / 4 * IN_TURNS);
         Cursor<STAGES> at;
         ROLLED for (int tile = first_tile; tile < pieces.count; tile += clusters) {
             const Corner corner = corner_of(tile);
@@ -303,7 +302,7 @@ struct Block {
             Slab<1> slab;
             slab.move_to(io, 0, corner.row, corner.column + warp * GROUP, 0);
             if (tile == first_tile) await_predecessor();
-            turned.multiply(s.ring, s.stages, at, steps, warp, turns);
+            turned.multiply(s.ring, s.stages, at, steps, warp);
             if (warp < corner.groups) turned.finish(io, slab, corner.row);
         }
     }

@@ -67,8 +67,6 @@ pub struct Tile {
     pub parts: bool,
     /// Whether the warps that multiply widen the weights: see `gemm_turned.cuh`.
     pub turned: bool,
-    /// Whether its warpgroups then take the steps in turn.
-    pub in_turns: bool,
 }
 
 impl Tile {
@@ -96,7 +94,6 @@ impl Tile {
                     paired: false,
                     parts: weights.parts.is_some(),
                     turned: false,
-                    in_turns: false,
                 };
                 for split in [1, 2, 3, 4, 6, 8].into_iter().filter(|split| split * shifts <= weights.steps()) {
                     for (resident, blocks) in [(1, 1), (2, 1), (2, 2)].into_iter().take(if split > 1 { 2 } else { 3 }) {
@@ -108,7 +105,7 @@ impl Tile {
                 }
                 all.push(Self { paired: true, ..plain });
                 if n == 256 && weights.coding().is_some_and(Coding::turns) {
-                    all.extend([false, true].map(|in_turns| Self { turned: true, in_turns, ..plain }));
+                    all.push(Self { turned: true, ..plain });
                 }
                 for paired in [false, true].into_iter().filter(|_| !epilogue.checks && weights.band.is_none()) {
                     // Each of eight warps has a copy.
@@ -221,21 +218,22 @@ impl Tile {
     /// The clusters of the grid. A cluster lies within one of the card's groups of 16 or 18 multiprocessors.
     pub(super) fn clusters(self, target: &Target) -> i64 {
         let all = i64::from(target.multiprocessors) * self.blocks;
-        (if self.split <= 2 || self.resident > 1 { all } else { all * 10 / 11 } / self.cluster()).max(1)
+        let elevenths = match self.split {
+            _ if self.resident > 1 => 11,
+            ..=2 => 11,
+            // Nineteen of these took two turns.
+            6 => 9,
+            _ => 10,
+        };
+        (all * elevenths / 11 / self.cluster()).max(1)
     }
 }
 
 impl fmt::Debug for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let split = if self.split > 1 { format!("/{}", self.split) } else { String::new() };
-        let flags = [
-            (self.shifts > 1, 's'),
-            (self.alternate, 'a'),
-            (self.held, 'w'),
-            (self.paired, 'p'),
-            (self.turned, 't'),
-            (self.in_turns, 'i'),
-        ];
+        let flags =
+            [(self.shifts > 1, 's'), (self.alternate, 'a'), (self.held, 'w'), (self.paired, 'p'), (self.turned, 't')];
         let flags: String = flags.into_iter().filter_map(|(set, letter)| set.then_some(letter)).collect();
         let share = [["", ""], ["h", "d"]][self.resident as usize - 1][self.blocks as usize - 1];
         write!(f, "{}x{}{split}{flags}{share}", self.m, self.n)

@@ -32,7 +32,6 @@ constants! {
         narrows: bool,
         paired: bool,
         turned: bool,
-        in_turns: bool,
         stripe: i64,
         backwards: bool,
         /// Whether the rows of A are not needed again once a tile has them.
@@ -78,7 +77,6 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         narrows: tile.narrows,
         paired: tile.paired,
         turned: tile.turned,
-        in_turns: tile.in_turns,
         stripe: stripe(step, product, epilogue, tile),
         backwards: tile.split == 1 && step.runs_backwards(),
         uses_up: weights.columns <= tile.n && step.uses_up(product.image),
