@@ -50,7 +50,9 @@ fn every_kind_of_tile() {
     let calls = [300, 0, 1, 65].map(|rows| random_inputs(&graph, &[("rows", rows)], 1));
     let (setup, plan) = (Setup::fp32().mma(), Setup::fp32().plan(&graph));
     let on_mma = gpu().filter(|device| device.target().gains_by_parts()).map(|device| {
-        Rig::new(device, listing_of::<Gemm>(&plan, &setup.target(&device.target()), "96x64/2w48x32r1 32x32/4w16x32r2"))
+        // With more multiprocessors, one kernel would take all the layers.
+        let card = Target { multiprocessors: 3, ..setup.target(&device.target()) };
+        Rig::new(device, listing_of::<Gemm>(&plan, &card, "96x64/2w48x32r1 32x32/4w16x32r2"))
     });
     for mut rig in wgmma_rig::<Gemm>(&plan, "128x160 128x64/3 64x96 128x128p").into_iter().chain(on_mma) {
         rig.check(&graph, &calls, TOLERANCE);
