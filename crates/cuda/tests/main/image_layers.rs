@@ -19,7 +19,9 @@ fn add(g: &mut Graph, shape: Vec<Dim>, layer: impl FnOnce(&mut Graph, ValueId) -
 pub fn group_norms() -> Graph {
     let mut g = Graph::default();
     g.dimension("n", 1, 1, 1);
-    for (images, pixels, groups, group) in [(2, 4096, 32, 10), (2, 15360, 32, 10), (1, 262_144, 32, 4)] {
+    for (images, pixels, groups, group) in
+        [(2, 256, 32, 40), (2, 4096, 32, 10), (1, 262_144, 32, 4), (1, 32000, 512, 1)]
+    {
         let whole = shape![images, pixels, groups * group];
         add(&mut g, whole.clone(), |g, x| {
             let x = g.reshape(x, shape![whole[0], pixels, groups, group]);
@@ -42,8 +44,13 @@ pub fn narrow_convolutions() -> Graph {
     let mut g = Graph::default();
     g.dimension("n", 1, 1, 1);
     // The images, their extents and channels, then the columns, taps, stride and dilation.
-    let layers: [(i64, &[i64], _, _, _); 3] =
-        [(1, &[128_000], 32, 32, [11, 1, 3]), (2, &[184, 320], 16, 16, [3, 1, 1]), (32, &[56, 56], 64, 64, [3, 1, 1])];
+    let layers: [(i64, &[i64], _, _, _); 5] = [
+        (1, &[128_000], 32, 32, [11, 1, 3]),
+        (1, &[8_000], 128, 128, [7, 1, 5]),
+        (2, &[184, 320], 16, 16, [3, 1, 1]),
+        (1, &[40, 40], 64, 64, [3, 1, 1]),
+        (32, &[56, 56], 64, 64, [3, 1, 1]),
+    ];
     for (images, extents, channels, columns, [taps, stride, dilation]) in layers {
         let windows: Vec<Window> = vec![(taps, stride, dilation, (taps / 2 * dilation).into()); extents.len()];
         let shape = [shape![images], extents.iter().map(|&size| size.into()).collect(), shape![channels]].concat();
@@ -55,7 +62,9 @@ pub fn narrow_convolutions() -> Graph {
 pub fn filters() -> Graph {
     let mut g = Graph::default();
     g.dimension("n", 1, 1, 1);
-    for (images, side, channels, taps, stride) in [(32, 56, 96, 7, 1), (32, 14, 384, 7, 1)] {
+    for (images, side, channels, taps, stride) in
+        [(32, 56, 96, 7, 1), (32, 112, 96, 3, 2), (32, 14, 672, 5, 1), (1, 32, 1280, 3, 1)]
+    {
         depthwise::add_layer(&mut g, DType::F16, shape![images, side, side], channels, [taps, stride, 1]);
     }
     g

@@ -184,7 +184,7 @@ impl Patch {
         // A warpgroup's steps follow each other, while those of different ones overlap.
         let waits = fitted("patch_latency", 700.0) + fitted("patch_late_load", 200.0) * late as f64;
         let alone = waits + multiply + fitted("patch_lone_issue", 3.0) * issue;
-        let shared = (each - 1) as f64 * together([multiply, issue, cache]) + alone;
+        let shared = (each - 1) as f64 * (together([multiply, issue, cache]) + fitted("patch_turn", 16.0)) + alone;
 
         let weights = (layout.steps * self.columns * LINE_BYTES) as f64 * fitted("patch_weight_byte", 0.008);
         weights + shared.max(turns * alone) + fitted("patch_start", 309.0)

@@ -53,14 +53,7 @@ DEVICE void accumulate(const Io& io, States& states, Index output, Position from
     }
 }
 
-// Large blocks are few, so a second wave of them would double the time.
-#if THREADS > 256
-#define BOUNDS THREADS, 2
-#else
-#define BOUNDS THREADS
-#endif
-
-extern "C" __global__ void __launch_bounds__(BOUNDS) ENTRY(PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS) ENTRY(PARAMETERS) {
     release_successor();
     Io io(ARGUMENTS);
     if (!io.wait()) return;
