@@ -1,9 +1,11 @@
 //! Scatters that become a sort and a combination of runs.
 
+use unstall_cuda_kernels::launch::Target;
 use unstall_ir::reference::testing::random;
 use unstall_ir::{Combine, DType, Dim, Expr, Graph, Op, Operand, Scalar, Tensor, ValueId};
 
 use crate::graphs::{emit, setup, shape};
+use crate::harness::{Rig, gpu};
 
 /// Layers of a graph network: each edge sends the row of `x` at its source to its target.
 fn messages(dtype: DType, combine: Combine, [nodes, edges, columns]: [i64; 3], layers: usize) -> Graph {
@@ -51,4 +53,19 @@ fn runs_of_any_length_are_combined() {
         ];
         setup(dtype).check(&graph, &calls);
     }
+}
+
+#[test]
+fn many_indices_are_sorted_in_a_launch_for_each_byte() {
+    // The card is taken to be so small that a part has several tiles.
+    let (graph, setup) = (messages(DType::I32, Combine::Sum, [20_000, 9000, 1], 1), setup(DType::I32));
+    let small = |card: Target| setup.listing(&setup.plan(&graph), &Target { multiprocessors: 3, ..card });
+    assert!(small(Target::usual(90).unwrap()).to_string().contains("sort_indices phase 4"));
+    let Some(device) = gpu() else { return };
+    let call = |(nodes, edges): (usize, usize)| {
+        let list =
+            |by: usize| Tensor::from_fn(DType::I64, vec![edges], |at| Scalar::Int((at * at * by % nodes) as i64));
+        vec![random(DType::I32, &[nodes, 1], 1), list(7), list(13)]
+    };
+    Rig::new(device, small(device.target())).check(&graph, &[(9, 2049), (70_001, 8999)].map(call), 0.0);
 }

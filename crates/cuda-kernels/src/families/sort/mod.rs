@@ -1,5 +1,7 @@
 //! Sorts, and what the kernels that contain one share.
 
+mod indices;
+
 use unstall_ir::{DType, Dim, Expr, Kind, Op, Operand, Store};
 
 use crate::emit::{Emitter, Points, constants};
@@ -13,8 +15,6 @@ const COUNTED_PAIRS: i64 = 1 << 25;
 /// The keys for each multiprocessor from which a thread takes 16, and more than 16. Small tiles spread a short sort over
 /// the card (24 against 26 µs for 160,000 keys on an H100), and large ones spread a tile's fixed waits over more keys.
 const MANY_KEYS: [i64; 2] = [1 << 11, 1 << 14];
-/// The results from which stores that gather are a launch of their own: about where ranking by counting ends.
-const GATHERED_APART: i64 = 1 << 13;
 
 constants! {
     /// Those of `sort.cuh`.
@@ -22,7 +22,7 @@ constants! {
 }
 
 constants! {
-    struct Constants { descending: bool, positions: bool, deferred: bool }
+    struct Constants { descending: bool, positions: bool }
 }
 
 pub const FAMILY: Entry = Entry::of::<Sort>();
@@ -40,7 +40,10 @@ impl Family for Sort {
 
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
         let Op::Sort { keys, descending } = &step.node().op else { unreachable!("it was a candidate") };
-        launches(step, keys, *descending)
+        Ok(match indices::passes(step, keys).filter(|_| !descending) {
+            Some(passes) => indices::launches(step, keys, passes),
+            None => vec![launch(step, keys, *descending)?],
+        })
     }
 }
 
@@ -87,7 +90,7 @@ pub fn carved(arrays: impl IntoIterator<Item = Dim>) -> Dim {
     arrays.into_iter().map(|bytes| bytes + 255).sum()
 }
 
-fn launches(step: Step, keys: &Operand, descending: bool) -> Result<Vec<Launch>, Error> {
+fn launch(step: Step, keys: &Operand, descending: bool) -> Result<Launch, Error> {
     let (node, last) = (step.node(), step.node().shape.len() - 1);
     let points = Points::merged(&keys.shape, [0..last, last..last + 1, last + 1..last + 2]);
     let ranks = Points::merged(&node.shape, [0..last, last..last + 1]);
@@ -95,33 +98,16 @@ fn launches(step: Step, keys: &Operand, descending: bool) -> Result<Vec<Launch>,
     let of_keys = (rows.is(1) && width.is(1)).then(|| stores_of_keys(&node.stores, keys, last)).flatten();
     let mut io = Emitter::new(step);
     let scratch = prepare(step, &mut io, [rows, length, width], keys.expr.dtype().size(), of_keys.is_none())?;
-    // Stores that gather by the position would wait for each load in turn: 9 µs of 33, for 160,000 keys on an H100.
-    let gathers = of_keys.is_none() && node.stores.iter().any(|store| !store.expr.reads().is_empty());
-    let results = rows * &ranks.shape[1];
-    let deferred = gathers && step.typical(&results) >= GATHERED_APART;
-    let scratch = if deferred { scratch + carved([&results * 4]) } else { scratch };
-    io.scratch(scratch.clone());
-    io.constants(Constants { descending, positions: of_keys.is_none(), deferred });
+    io.scratch(scratch);
+    io.constants(Constants { descending, positions: of_keys.is_none() });
     for (name, dim) in [("rows", rows), ("length", length), ("width", width), ("wanted", &ranks.shape[1])] {
         io.size(name, dim);
     }
     io.operand("key", &keys.expr, &points, 1);
-    if !deferred {
-        io.stores("store", of_keys.as_ref().unwrap_or(&node.stores), &ranks, 1);
-    }
+    io.stores("store", of_keys.as_ref().unwrap_or(&node.stores), &ranks, 1);
     let detail = if of_keys.is_some() { "keys alone" } else { "" }.into();
     let max_blocks = step.grid(&(rows * length).ceil_div(32));
-    let mut all = vec![Launch { max_blocks, detail, ..io.finish("sort.cu", "sort", THREADS) }];
-    if deferred {
-        let mut io = Emitter::new(step);
-        io.scratch(scratch);
-        io.size("rows", rows);
-        io.size("wanted", &ranks.shape[1]);
-        io.stores("store", &node.stores, &ranks, 1);
-        let max_blocks = step.grid(&results.ceil_div(i64::from(THREADS)));
-        all.push(Launch { max_blocks, ..io.finish("sort_stores.cu", "sort_stores", THREADS) });
-    }
-    Ok(all)
+    Ok(Launch { max_blocks, detail, ..io.finish("sort.cu", "sort", THREADS) })
 }
 
 /// The stores with the sorted key as their result, if they use a position only to load the key there.

@@ -1,5 +1,5 @@
 // Sorts each row of [rows, length, width], and stores its first `wanted` ranks. With POSITIONS the result is an
-// element's position, and without, its key. With DEFERRED the positions go to the scratch space, for sort_stores.cu.
+// element's position, and without, its key.
 #include "sort.cuh"
 
 struct Rows {
@@ -17,12 +17,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, POSITIONS || RADIX_KEYS > 
     const Rows keys = {io, u32(io.rows), u32(io.length), u32(io.width)};
     const auto emit = [&](u32 row, u32 rank, u32 position, Rows::T key) {
         if (rank >= io.wanted) return;
-#if DEFERRED
-        ((u32*)scratch)[row * io.wanted + rank] = position;
-#else
         if (POSITIONS) io.store(row, rank, position);
         else io.store(row, rank, key);
-#endif
     };
     const CountingSort<Rows> counting = {keys};
     if (!RADIX || counting.suits()) {
@@ -30,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, POSITIONS || RADIX_KEYS > 
         return;
     }
 #if RADIX
-    RadixSort<Rows, POSITIONS> radix(keys, {scratch + (DEFERRED ? (4ull * keys.rows * io.wanted + 255) / 256 * 256 : 0)});
+    RadixSort<Rows, POSITIONS> radix(keys, {scratch});
     const u32 blocks = lesser(gridDim.x, 4 * radix.tiles);
     if (blockIdx.x >= blocks) return;
     Phases phases(counters, blocks);

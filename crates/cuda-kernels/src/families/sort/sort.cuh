@@ -3,6 +3,7 @@
 // `Keys` has `rows`, `length` and `width`, the element type `T`, the constant `REVERSED`, and `at(row, i, column)`.
 // Each row is sorted by itself, and `emit(row, rank, i, key)` gets each element with its first column.
 #pragma once
+#include "digits.cuh"
 #include "order.cuh"
 #include "phases.cuh"
 #include "team.cuh"
@@ -61,21 +62,10 @@ template <class Keys> struct CountingSort {
     }
 };
 
-// The lanes of the warp that have the same byte.
-DEVICE u32 lanes_with(u32 value) {
-    u32 peers = ALL_LANES;
-    EACH(bit, 8) {
-        asm volatile("{ .reg .pred p; .reg .b32 set; and.b32 set, %1, %2; setp.ne.u32 p, set, 0;"
-                     " vote.sync.ballot.b32 set, p, 0xffffffff; @!p not.b32 set, set; and.b32 %0, %0, set; }"
-                     : "+r"(peers) : "r"(value), "r"(1u << bit));
-    }
-    return peers;
-}
-
 // From the lowest byte of the last column to the row's number, skipping bytes in which no two keys differ. Each pass
 // reads and writes the keys once: a tile learns where its keys go from the counts that earlier tiles publish.
 // Without PLACED, which takes one row and one column, `emit` gets no `i`, the first pass reads the keys themselves
-// and the last emits them. So does the last pass over one row in small tiles.
+// and the last emits them.
 template <class Keys, bool PLACED> struct RadixSort {
     typedef typename Keys::T T;
     // A key's own bytes, or a row's number.
@@ -163,7 +153,7 @@ template <class Keys, bool PLACED> struct RadixSort {
 
     // How many keys of this thread's value the earlier tiles have. Publishes that plus the tile's own `count`.
     DEVICE u32 count_before(u32 tile, u32 byte, u32 count) const {
-        constexpr int AT_ONCE = (OWN > 4 ? 48 : 192) / sizeof(Tally);
+        constexpr int AT_ONCE = 48 / sizeof(Tally);
         const Tally pass = tag(byte);
         volatile Tally* own = published + u64(tile) * 256 + threadIdx.x;
         u32 before = 0;
@@ -206,12 +196,8 @@ template <class Keys, bool PLACED> struct RadixSort {
         __syncwarp();
         // What lies past the end counts as the highest value, and so stays past the end.
         EACH(k, OWN) {
-            const u32 value = holds(index(k)) ? digit(own[k]) : 255, peers = lanes_with(value);
-            const u32 earlier = __popc(peers & ((1u << lane) - 1)), before = counts[value];
-            __syncwarp();
-            if (peers >> lane == 1) counts[value] = before + earlier + 1;
-            __syncwarp();
-            ranks[k] = value << 16 | (before + earlier);
+            const u32 value = holds(index(k)) ? digit(own[k]) : 255;
+            ranks[k] = value << 16 | rank_in_warp(counts, value);
         }
         __syncthreads();
 
@@ -233,20 +219,20 @@ template <class Keys, bool PLACED> struct RadixSort {
             const u32 at = k * THREADS + threadIdx.x;
             own[k] = staged[at], targets[k] = shared.shifts[digit(own[k])] + at;
         }
-        if (!last) EACH(k, OWN) if (holds(k * THREADS + threadIdx.x)) to[targets[k]] = own[k];
-        if (PLACED) {
-            __syncthreads();
-            EACH(k, OWN) ((u32*)staged)[ranks[k]] = places[k];
-            __syncthreads();
+        if (last) {
+            EACH(k, OWN) if (holds(k * THREADS + threadIdx.x)) emit(0, targets[k], 0, key_of(own[k]));
+        } else {
+            EACH(k, OWN) if (holds(k * THREADS + threadIdx.x)) to[targets[k]] = own[k];
         }
-        EACH(k, OWN) {
-            const u32 at = k * THREADS + threadIdx.x, place = PLACED ? ((u32*)staged)[at] : 0;
-            if (holds(at) && last) emit(0, targets[k], place, key_of(own[k]));
-            else if (holds(at) && PLACED) places_to[targets[k]] = place;
-        }
+        if (!PLACED) return;
+        __syncthreads();
+        EACH(k, OWN) ((u32*)staged)[ranks[k]] = places[k];
+        __syncthreads();
+        EACH(k, OWN)
+            if (k * THREADS + threadIdx.x < size) places_to[targets[k]] = ((u32*)staged)[k * THREADS + threadIdx.x];
     }
 
-    // Emits at least the first `wanted` ranks of each row.
+    // Emits the first `wanted` ranks of each row.
     template <class Emit> DEVICE void run(Phases& phases, u32 wanted, Emit emit) {
         __shared__ Shared shared;
         const u32 gatherers = lesser(tiles, phases.blocks);
@@ -266,7 +252,7 @@ template <class Keys, bool PLACED> struct RadixSort {
             const u64 differs = differing[column];
             ROLLED for (u32 byte = 0; byte < BYTES; ++byte) {
                 if ((differs >> 8 * byte & 255) == 0) continue;
-                const bool last = (!PLACED || (OWN == 4 && keys.rows == 1 && column == 0)) && differs >> 8 * byte < 256;
+                const bool last = !PLACED && differs >> 8 * byte < 256;
                 phases.run(tiles, [&](u32 tile) {
                     // Only large sorts repay the second copy of the code.
                     if (OWN > 16 && tile + 1 < tiles) distribute<true>(tile, byte, of_rows, shared, last, emit);
