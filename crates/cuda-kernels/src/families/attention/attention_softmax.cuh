@@ -102,7 +102,8 @@ struct Softmax {
         EACH(r, 2) fading[r] = exponential(top[r] - baseline(best[r])), top[r] = best[r], sum[r] *= fading[r];
     }
 
-    static DEVICE void exponentiate(const Scores& scores, f32 scale, const f32 (&shift)[2], Weights& weights, f32 (&added)[2]) {
+    static DEVICE void exponentiate(const Scores& scores, f32 scale, const f32 (&shift)[2], Weights& weights,
+                                    f32 (&added)[2]) {
         EACH(pair, TILE_KEYS / 4) {
             f32 both[2];
             EACH(j, 2) both[j] = fast_exp2(fmaf(scores[2 * pair + j], scale * LOG2_E, shift[pair % 2]));

@@ -27,24 +27,27 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(PARAMETER
             const i32 query = first_query + (i * WARPS + threadIdx.x / 32) * ALIKE;
             biases[i] = io.bias(batch, head, lesser(query, last_query), key);
         }
-        u32 first_masked = TILE_KEYS, end_shown = 0;
+        // A bit for each of the thread's keys.
+        const u32 existing = (1u << lesser<i32>(end - key, LANES)) - 1;
+        u32 masked = 0, shown = 0;
         bool open = true;
         UNROLL for (const auto& bias : biases) {
-            bool seen = false;
+            u32 seen = 0;
             EACH(l, LANES) {
-                if (key + l >= end) continue;
-                if (bias[l] != 0.f) first_masked = lesser<u32>(first_masked, key + l - first_key);
-                if (!(bias[l] <= HIDDEN_BIAS)) end_shown = greater<u32>(end_shown, key + l - first_key + 1);
-                seen |= bias[l] >= OPEN_BIAS;
+                masked |= (bias[l] != 0.f) << l, shown |= !(bias[l] <= HIDDEN_BIAS) << l;
+                seen |= (bias[l] >= OPEN_BIAS) << l;
             }
-            open &= __any_sync(ALL_LANES, seen);
+            open &= __any_sync(ALL_LANES, seen & existing);
         }
-        ends[threadIdx.x / 32][0] = __reduce_min_sync(ALL_LANES, first_masked);
-        ends[threadIdx.x / 32][1] = __reduce_max_sync(ALL_LANES, end_shown);
+        masked &= existing, shown &= existing;
+        u32 first_masked = __reduce_min_sync(ALL_LANES, u32(masked ? key - first_key + __ffs(masked) - 1 : TILE_KEYS));
+        u32 end_shown = __reduce_max_sync(ALL_LANES, u32(shown ? key - first_key + 32 - __clz(shown) : 0));
+        ends[threadIdx.x / 32][0] = first_masked, ends[threadIdx.x / 32][1] = end_shown;
         open = __syncthreads_and(open);
         if (threadIdx.x == 0) {
             EACH(w, WARPS) first_masked = lesser(first_masked, ends[w][0]), end_shown = greater(end_shown, ends[w][1]);
-            const u32 kind = first_masked == TILE_KEYS ? PLAIN : end_shown == 0 ? HIDDEN : CUT * (end_shown == first_masked);
+            const u32 mixed = end_shown == first_masked ? CUT : 0;
+            const u32 kind = first_masked == TILE_KEYS ? PLAIN : end_shown == 0 ? HIDDEN : mixed;
             ((Marks*)scratch)[tile] = kind | OPEN * open | KEY * first_masked;
         }
         __syncthreads();

@@ -1,8 +1,8 @@
 // Attention on the pipeline of pipeline.cuh, for 16-bit operands in aligned chunks. Sums are f32.
 //
-// An item of work is TILE_QUERIES queries of one head, 64 for each consumer. The consumers see one stream of tiles. They
-// take turns to multiply one tile's keys and the values of the tile before, so one's softmax hides behind another's
-// products, across items too. With HELD they keep their queries in registers.
+// An item of work is TILE_QUERIES queries of one head, 64 for each consumer. The consumers see one stream of tiles.
+// They take turns to multiply one tile's keys and the values of the tile before, so one's softmax hides behind
+// another's products, across items too. With HELD they keep their queries in registers.
 #include "attention_loader.cuh"
 #include "attention_softmax.cuh"
 #include "mma.cuh"
@@ -81,7 +81,9 @@ struct Consumer {
 
     DEVICE void multiply_values(bool accumulate) {
         const Descriptor values = first_values + stage_chunks();
-        EACH(k, KEY_STEPS) Io::wgmma_values(out, weights[k], values + Values::chunks_to(16 * k, 0), accumulate || k > 0);
+        EACH(k, KEY_STEPS) {
+            Io::wgmma_values(out, weights[k], values + Values::chunks_to(16 * k, 0), accumulate || k > 0);
+        }
     }
 
     // With APART, the scores can be waited for by themselves.
@@ -141,7 +143,7 @@ struct Consumer {
         }
     }
 
-    // A branch that only some lanes take ends in __syncwarp. Without it, ptxas keeps the cursors out of uniform registers.
+    // A branch that only some lanes take ends in __syncwarp, or ptxas keeps the cursors out of uniform registers.
     DEVICE void run() {
         await_predecessor();
         receive();
@@ -162,7 +164,7 @@ struct Consumer {
             softmax.weigh(scores, weights, plain, true);
             if (!fresh) softmax.fade(out);
 
-            // Ordinary tiles have a loop of their own: tests of tickets took nearly half of a warp's time at depth 40.
+            // Ordinary tiles have a loop of their own: without the tests of tickets, it is a tenth quicker on an H200.
             bool fits = true;
             ROLLED for (; LINEAR && (SURVEYED || !MASKED) && left > 0 && fits; --left) {
                 s.ring.await(at);

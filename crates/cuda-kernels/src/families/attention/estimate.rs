@@ -1,6 +1,7 @@
 //! Estimates how long a shape of the pipeline takes.
 //!
-//! The constants are nanoseconds, fitted to depths of 40 to 160 and 77 to 4,608 keys on an H100; the error is about 11%.
+//! The constants are nanoseconds, fitted to depths of 40 to 160 and 77 to 4,608 keys on an H100. Those of held queries and
+//! plain steps are set so that the choice is within 3% of the best that was timed, at depths of 40 to 128 on an H200.
 //! Like the other kernels' estimates, these leave out what a mask costs or saves all candidates alike.
 
 use super::mask::Mask;
