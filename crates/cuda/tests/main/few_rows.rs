@@ -232,6 +232,7 @@ fn a_long_cache_is_split_over_the_card_behind_a_paced_stream() {
     let Some(device) = gpu() else { return };
     let (setup, graph) = (Setup::fp16(), one_head(2600));
     let listing = setup.listing(&setup.plan(&graph), &Target { multiprocessors: 20, ..device.target() });
+    assert!(device.target().arch != 90 || listing.to_string().contains("split in scratch"), "{listing}");
     Rig::new(device, listing).check(&graph, &calls(&graph, ["keys"], &[[2600], [300], [0]]), setup.tolerance);
 }
 

@@ -85,9 +85,7 @@ impl Problem<'_> {
             Split::Cluster(blocks) if tiles <= self.clusters(blocks) && keys > division.keys * division.groups => {
                 blocks
             }
-            Split::Scratch(least) => {
-                (self.multiprocessors() / tiles).min(ceil_div(keys, least)).min(MOST_SPLITS).max(1)
-            }
+            Split::Scratch(least) => (self.multiprocessors() / tiles).min(ceil_div(keys, least)).clamp(1, MOST_SPLITS),
             _ => 1,
         }
     }

@@ -15,6 +15,7 @@ use unstall_ir::{Attention, DType, Dim, Expr, Graph, Node, Op, Zeroed};
 use unstall_rewrite::Format;
 
 use crate::emit::{Emitter, Points, constants};
+use crate::families::gemm::Stream;
 use crate::launch::Launch;
 use crate::{Entry, Error, Family, Kind, Step};
 use division::Division;
@@ -24,6 +25,8 @@ use pipelined::Pipeline;
 const MAX_DEPTH: i64 = 512;
 /// Items are things in memory, so 32 bits count them whatever their bounds say.
 const MOST_ITEMS: i64 = 1 << 30;
+/// The nanoseconds that a kernel adds to a decoder's layer on an H100 if it does not fit beside a stream.
+const DISPLACING: f64 = 5000.0;
 /// Axes of the scores.
 const QUERY: usize = 2;
 const KEY: usize = 3;
@@ -78,8 +81,9 @@ impl Family for Heads {
     fn estimates(step: Step, candidates: &[Self]) -> Vec<f64> {
         let problem = Problem::of(step).expect("there were candidates");
         let estimate = estimate::Estimate::new(problem);
+        let displacing = Stream::room_beside(step).map_or(0.0, |_| DISPLACING);
         let time = |candidate: &Self| match candidate.0 {
-            Way::Pipelined(shape) => estimate.nanoseconds(shape),
+            Way::Pipelined(shape) => estimate.nanoseconds(shape) + displacing,
             Way::Tensor(tiling) => tensor::nanoseconds(problem, tiling),
             Way::Exact(division) => exact::nanoseconds(problem, division),
             Way::Parts(division) => parts::nanoseconds(problem, division),

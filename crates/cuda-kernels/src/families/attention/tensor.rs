@@ -103,16 +103,16 @@ impl Tiling {
             && self.registers(problem) <= (65536 / self.threads()).min(255)
     }
 
-    /// What it adds to a decoder's layer on an H100 if it does not fit beside a stream, or not on every multiprocessor.
-    /// That of scratch space is an estimate.
+    /// What it adds to a decoder's layer. Large clusters leave multiprocessors out, and scratch space is slower to meet
+    /// in; both are fitted to an H200.
     fn among_streams(&self, problem: Problem) -> f64 {
         let Some(room) = Stream::room_beside(problem.step) else { return 0.0 };
         let meeting = match self.division.split {
-            Split::Cluster(3..) => 1000.0,
-            Split::Scratch(_) => 20000.0,
+            Split::Cluster(3..) => 4500.0,
+            Split::Scratch(_) => 2500.0,
             _ => 0.0,
         };
-        meeting + if self.shared_bytes(problem) > room { 5000.0 } else { 0.0 }
+        meeting + if self.shared_bytes(problem) > room { super::DISPLACING } else { 0.0 }
     }
 
     /// The nanoseconds that the class's typical sizes take. The weights are a least-squares fit to 443 timings on an

@@ -141,7 +141,7 @@ impl Stream {
         Launch { max_blocks: multiprocessors / cluster * cluster, shared_bytes, ..launch }
     }
 
-    /// Lets a stream fill its rings during the small launches that a call starts with: 5 µs of a decoder's step on an H100.
+    /// Lets a stream fill its rings during the small launches that a call starts with: 2 to 5 µs of a decoder's step on Hopper.
     pub fn make_room(mut launches: Vec<&mut Launch>) {
         let first = launches.iter().position(|launch| launch.shared_bytes > 0);
         let before = first.filter(|&first| launches[first].entry == "gemm_stream").unwrap_or(0);
