@@ -30,6 +30,10 @@ def serve(session: Session, module: str, *arguments: object, threads: int = 1) -
     return json.loads(output.splitlines()[-1])
 
 
+def ceilings(session: Session, case: Case) -> Any:
+    return {} if case.mode == "cpu" else session.once("ceilings", lambda: serve(session, "serve", "ceilings"))
+
+
 def time_peer(session: Session, case: Case, model: str) -> Any:
     if case.mode == "cpu":
         folder, threads = session.model(model), ["--threads", case.row.removeprefix("cpu")]
@@ -53,9 +57,6 @@ def measure(
     def one(case: Case) -> None:
         job = job_of[case]
 
-        def ceilings() -> Any:
-            return {} if case.mode == "cpu" else session.once("ceilings", lambda: serve(session, "serve", "ceilings"))
-
         def peer() -> Any:
             return time_peer(session, case, job.model) if case.has_peer else {}
 
@@ -65,7 +66,7 @@ def measure(
 
         if recorded is None:
             with ThreadPoolExecutor() as pool:
-                parts = pool.submit(ceilings), pool.submit(peer)
+                parts = pool.submit(ceilings, session, case), pool.submit(peer)
                 result = replace(us(), **parts[0].result(), **parts[1].result())
         else:
             result = us().with_peer_of(recorded.get(case))

@@ -7,6 +7,7 @@ ceilings                     the card's best rates on a large fp16 product and o
 
 import argparse
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._inductor.async_compile import shutdown_compile_workers
 
 from harness.models.field.architectures import BY_NAME
 from harness.models.zoo import WORKLOADS
@@ -102,9 +104,11 @@ def main() -> None:
     args = parser.parse_args()
     measure = kinds[args.kind](args)
     torch.cuda.empty_cache()  # cuDNN's search leaves gigabytes behind.
+    shutdown_compile_workers()
     print("\nready", flush=True)
     sys.stdin.readline()
     print(json.dumps(measure()), flush=True)
+    os._exit(0)  # Every other command is paused until this one has ended.
 
 
 if __name__ == "__main__":

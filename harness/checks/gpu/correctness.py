@@ -17,6 +17,9 @@ FP32_ONLY = ("cases", "-strict")
 KERNEL_TESTS, API_TESTS, ALLOCATION_TESTS = "test-cuda-main", "test-unstall-main", "test-unstall-allocations"
 # The modules whose tests go by the clock on the wall, and so must be neither starved nor paused.
 IMPATIENT = ("process::", "machines::")
+QUICK = {"UNSTALL_TEST_QUICK": "1"}
+# The processes that share the kernel tests under the sanitizer, which runs one launch of a process at a time.
+SANITIZERS = 6
 # Between them, these use each instruction and limit in which sm_75 differs.
 T4_TESTS = """gemm::products_ gemm::batches_of gemm::three gemm::groups eight_bit::sums eight_bit::conv few_rows::sixteen
     few_rows::exact packed::many_rows packed::norms attention::a_nan attention::wide_heads attention::the_exact
@@ -49,13 +52,17 @@ def run_tests(check: Check, binary: str, prefix: list[object], *filters: str, **
     return False, " ".join(failed)[:400] or last_line(output + errors)
 
 
+def listed_tests(check: Check, binary: str) -> list[str]:
+    return re.findall(r"^(\S+): test$", check.output([check.packed / binary, "--list"], slot=False), re.MULTILINE)
+
+
 def kernel_tests(check: Check) -> tuple[bool, str]:
     return check.once(KERNEL_TESTS, lambda: run_tests(check, KERNEL_TESTS, []))
 
 
 def t4(check: Check, _names: list[str]) -> None:
     """The kernels of sm_75, through PTX."""
-    variables = {"UNSTALL_IMITATE": "sm_75", "UNSTALL_TEST_QUICK": "1"}
+    variables = {"UNSTALL_IMITATE": "sm_75", **QUICK}
     check.report("t4", KERNEL_TESTS, *run_tests(check, KERNEL_TESTS, [], *T4_TESTS.split(), **variables))
 
 
@@ -90,8 +97,8 @@ def tests(check: Check, names: list[str]) -> None:
                     result = run_tests(check, binary, [], UNSTALL_TEST_CALLS=str(check.flags.calls))
         elif binary == API_TESTS:
             # Its tests take the GPU one at a time, so each module gets a process.
-            listed = check.output([check.packed / binary, "--list"], slot=False)
-            return check.each("tests", sorted(set(re.findall(r"^(\w+::)", listed, re.MULTILINE))), module)
+            modules = {f"{name.partition('::')[0]}::" for name in listed_tests(check, binary)}
+            return check.each("tests", sorted(modules), module)
         else:
             result = run_tests(check, binary, [])
         check.report("tests", binary, *result)
@@ -155,12 +162,19 @@ def memcheck(check: Check, names: list[str]) -> None:
     """compute-sanitizer over the kernel tests and over whole models."""
     sanitizer: list[object] = ["compute-sanitizer", "--error-exitcode", 9, "--report-api-errors", "no"]
 
+    def kernels() -> None:
+        def share(first: int) -> None:
+            result = run_tests(check, KERNEL_TESTS, sanitizer, "--exact", *every[first::SANITIZERS], **QUICK)
+            check.report("memcheck", f"{KERNEL_TESTS} {first + 1}/{SANITIZERS}", *result)
+
+        every = listed_tests(check, KERNEL_TESTS)
+        kernel_tests(check)
+        check.each("memcheck", range(SANITIZERS), share)
+
     def one(name: str) -> None:
         # Each runs without the sanitizer first, which compiles its kernels.
         if name == KERNEL_TESTS:
-            kernel_tests(check)
-            check.report("memcheck", name, *run_tests(check, name, sanitizer, UNSTALL_TEST_QUICK="1"))
-            return
+            return kernels()
         verdicts(check, name, mode := "fp32" if name.endswith(FP32_ONLY) else "fp16")
         command = check.command("verify", check.model(name), *criteria(check, name, mode))
         status, output, errors = check.run([*sanitizer, *command])

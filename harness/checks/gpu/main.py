@@ -134,7 +134,7 @@ def parse(description: str) -> argparse.Namespace:
     parser.add_argument("--graphs", type=int, default=300, help="random graphs on the GPU (default: 300)")
     parser.add_argument("--cpu-graphs", type=int, default=3000, help="random graphs on the CPU (default: 3000)")
     parser.add_argument("--seed", type=int, default=1, help="of the random graphs")
-    parser.add_argument("--new-peers", action="store_true", help="rows, field: run the peers that have no record")
+    parser.add_argument("--peers", choices=("new", "all"), help="rows, field: run those with no record, or all")
     parser.add_argument("--layers", action="store_true", help="rows, field: write the slowest kernels to layers.txt")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "unstall-gpu-check")
     parser.add_argument("--out", type=Path, help="where the logs and results go (default: --work)")

@@ -1,14 +1,15 @@
-"""Stages that time the benchmark's rows with no peers. `scripts/benchmark render` takes their results.jsonl."""
+"""Stages that hold the benchmark's rows to their limits. `scripts/benchmark render` takes their results.jsonl."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from math import inf
 from statistics import geometric_mean
+from typing import Any
 
 from harness.benchmarks import ours
 from harness.benchmarks.cases import FIELD, SMALL, Case
-from harness.benchmarks.measure import time_peer
+from harness.benchmarks.measure import ceilings, time_peer
 from harness.benchmarks.results import Result, recorded
 from harness.checks.accuracy import FLAGS, checked
 from harness.session import RANK
@@ -34,10 +35,15 @@ def time_rows(
 ) -> None:
     record, exporter = recorded(), check.flags.exporter
 
+    def runs_peer(case: Case) -> bool:
+        return case.has_peer and check.flags.peers in (("all",) if case in record else ("all", "new"))
+
+    def peer_figures(case: Case, model: str) -> dict[str, Any]:
+        return {**time_peer(check, case, model), **ceilings(check, case), "peer_recorded": False}
+
     def one(job: ours.Job) -> None:
-        new = [case for case in job.cases if check.flags.new_peers and case.has_peer and case not in record]
         with ThreadPoolExecutor() as pool:
-            peers = {case: pool.submit(time_peer, check, case, job.model) for case in new}
+            peers = {case: pool.submit(peer_figures, case, job.model) for case in filter(runs_peer, job.cases)}
             results = [row.with_peer_of(record.get(row.case)) for row in ours.measure(check, job, check.flags.layers)]
         for case, peer in peers.items():
             if error := peer.exception():
@@ -105,7 +111,7 @@ def rows(check: Check, names: list[str]) -> None:
 
 
 def field(check: Check, names: list[str]) -> None:
-    """The field suite: each model's error, and its times against those recorded for PyTorch."""
+    """The field suite: each model's error, and its times against PyTorch's."""
     ratios = []
 
     def judge(_job: ours.Job, results: list[Result]) -> None:
