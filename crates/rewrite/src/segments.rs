@@ -1,11 +1,12 @@
 //! Turns a scatter that combines many updates into a sort of its indices and a combination of the runs that this leaves.
 //!
 //! Each element of the target is then written once, by the threads that own it, so what follows can be an epilogue. The
-//! indices are sorted once for all the columns that share them, and for all the scatters that do.
+//! indices are sorted once for all the columns that share them, and for all the scatters that do. A scatter that replaces
+//! rows needs only the last update of each, which the row then gathers.
 
 use std::collections::{HashMap, HashSet};
 
-use unstall_ir::{Binary, DType, Dim, Expr, Graph, Kind, Node, Op, Operand, ValueId, compose};
+use unstall_ir::{Binary, Combine, DType, Dim, Expr, Graph, Kind, Node, Op, Operand, ValueId, compose};
 
 use crate::analysis::{Uses, typical_symbols};
 use crate::inline::instantiate;
@@ -39,7 +40,7 @@ pub fn gather_scatters(graph: &mut Graph) {
         sorter.made.retain(|(_, operand, _), _| !operand.expr.reads().iter().any(|read| changed.contains(read)));
         let is_fresh = |target: ValueId| uses.writers[target.index()] == [position.wrapping_sub(1), position];
         let found = match node.op {
-            Op::Scatter { target, combine: Some(_), .. } if is_fresh(target) => Rows::of(sorter.graph, &node),
+            Op::Scatter { target, .. } if is_fresh(target) => Rows::of(sorter.graph, &node),
             _ => None,
         };
         match found.filter(|rows| rows.pay(sorter.graph, &node, &typical)) {
@@ -102,9 +103,13 @@ impl Rows {
         let rows = Dim::product(&permute(&graph[node.writes()[0]].shape, &self.axes[0]));
         let [length, columns] = [0, 1].map(|axis| &self.updates.shape[axis]);
         let [usual_rows, usual_length, usual_columns] = [&rows, length, columns].map(|size| size.eval(typical, &[]));
-        Dim::product(&node.shape).max_value() > FEW
+        let gains = match node.op {
+            Op::Scatter { combine: None, .. } => usual_columns > 1,
+            _ => usual_columns >= SEARCH_COST || usual_rows / SEARCH_COST <= usual_length,
+        };
+        gains
+            && Dim::product(&node.shape).max_value() > FEW
             && [&rows, length, columns].iter().all(|size| size.max_value() < i32::MAX.into())
-            && (usual_columns >= SEARCH_COST || usual_rows / SEARCH_COST <= usual_length)
     }
 }
 
@@ -128,6 +133,8 @@ enum Made {
     Starts(Dim),
     /// This expression over the updates, in the order of the keys.
     Sorted(Expr),
+    /// The last update of each of this many rows, or -1.
+    Last(Dim),
 }
 
 struct Sorter<'a> {
@@ -139,20 +146,47 @@ struct Sorter<'a> {
 impl Sorter<'_> {
     /// Replaces a scatter, and the map before it that filled its target.
     fn replace(&mut self, scatter: &Node, Rows { axes, keys, updates }: Rows) {
-        let (&Op::Scatter { target, combine: Some(combine), .. }, Some(mut fill)) =
-            (&scatter.op, self.graph.nodes.pop())
-        else {
+        let (&Op::Scatter { target, combine, .. }, Some(mut fill)) = (&scatter.op, self.graph.nodes.pop()) else {
             return;
         };
         (self.graph.origin, self.graph.when) = (scatter.origins.first().cloned(), Some(scatter.when.clone()));
         let extents = axes.each_ref().map(|axes| permute(&self.graph[target].shape, axes));
-        let shape = extents.each_ref().map(Dim::product).to_vec();
-        let order = self.once(Made::Order, &keys, |graph| {
+        let (shape, own) = (extents.each_ref().map(Dim::product), Dim::axes(&fill.shape));
+        let index = [0, 1].map(|side| Dim::flatten(&permute(&own, &axes[side]), &extents[side]));
+        let before = &fill.stores[0].expr;
+        fill.stores[0].expr = match combine {
+            Some(combine) => {
+                let totals = self.totals(combine, self.graph[target].dtype.computed(), shape, &keys, updates);
+                before.binary(combine.binary(), &self.graph.at(totals, &index))
+            }
+            None => {
+                let last = self.last(&shape[0], &keys);
+                let last = self.graph.at(last, &index[..1]).cast(DType::I64);
+                let update = instantiate(&updates.expr, &[last.clone(), Expr::size(&index[1])]);
+                last.binary(Binary::Less, &Expr::size(0)).select(before, &update)
+            }
+        };
+        self.graph.nodes.push(fill);
+    }
+
+    fn last(&mut self, rows: &Dim, keys: &Operand) -> ValueId {
+        self.once(Made::Last(rows.clone()), keys, |graph| {
+            let target = graph.map(DType::I32, vec![rows.clone()], |_, _| Expr::number(DType::I32, -1.0));
+            let updates = Operand::new(keys.shape.clone(), |at| Expr::size(&at[0]).cast(DType::I32));
+            let op = Op::Scatter { target, offsets: keys.clone(), updates, combine: Some(Combine::Max) };
+            graph.push(op, keys.shape.clone(), vec![]);
+            target
+        })
+    }
+
+    /// What the updates of each row of the target combine to.
+    fn totals(&mut self, combine: Combine, dtype: DType, shape: [Dim; 2], keys: &Operand, updates: Operand) -> ValueId {
+        let order = self.once(Made::Order, keys, |graph| {
             let keys = Operand { shape: vec![keys.shape[0].clone(), 1.into()], expr: keys.expr.cast(DType::U32) };
             compose::sort(graph, keys, updates.shape[0].clone(), false)
         });
-        let sorted_keys = self.sorted(&keys, order, &keys.expr);
-        let starts = self.once(Made::Starts(shape[0].clone()), &keys, |graph| {
+        let sorted_keys = self.sorted(keys, order, &keys.expr);
+        let starts = self.once(Made::Starts(shape[0].clone()), keys, |graph| {
             graph.compute(DType::I64, vec![&shape[0] + 1], Op::Search { sorted: graph.operand(sorted_keys) })
         });
 
@@ -163,17 +197,12 @@ impl Sorter<'_> {
         let may_skip = self.graph.symbols.iter().any(|(symbol, _)| symbol.on_device);
         let mut ordered = HashMap::new();
         for gathered in row_indices(&updates.expr).into_iter().filter(|_| !may_skip) {
-            let value = self.sorted(&keys, order, gathered);
+            let value = self.sorted(keys, order, gathered);
             ordered.insert(instantiate(gathered, &index), self.graph.at(value, &at[..1]).cast(DType::I64));
         }
         let expr = instantiate(&updates.expr, &index).replace(|part| ordered.get(&part).cloned().unwrap_or(part));
         let op = Op::Segments { combine, starts: self.graph.operand(starts), input: Operand { expr, ..updates } };
-        let totals = self.graph.compute(self.graph[target].dtype.computed(), shape, op);
-
-        let own = Dim::axes(&fill.shape);
-        let index = [0, 1].map(|side| Dim::flatten(&permute(&own, &axes[side]), &extents[side]));
-        fill.stores[0].expr = fill.stores[0].expr.binary(combine.binary(), &self.graph.at(totals, &index));
-        self.graph.nodes.push(fill);
+        self.graph.compute(dtype, shape.to_vec(), op)
     }
 
     /// An `I64` expression over the updates, which fits 32 bits, in their sorted order.

@@ -40,6 +40,14 @@ impl Task {
         Self { steps, family: "", configuration: String::new(), reads, writes, scratch: 0.into() }
     }
 
+    /// At the bounds: the bytes of its scratch space, and those of the tensors that its steps read and write.
+    pub fn most_scratch(&self, plan: &Plan) -> (u64, u64) {
+        let nodes = plan.graph.nodes[self.steps.clone()].iter();
+        let values: BTreeSet<ValueId> = nodes.flat_map(|node| node.reads().into_iter().chain(node.writes())).collect();
+        let served = values.into_iter().map(|value| plan.graph[value].max_bytes()).fold(0, u64::saturating_add);
+        (self.scratch.max_value().max(0) as u64, served)
+    }
+
     /// The values that it reads or writes, each once.
     pub fn values(&self) -> impl Iterator<Item = ValueId> {
         self.reads.union(&self.writes).filter_map(|resource| match resource {

@@ -220,7 +220,11 @@ impl fmt::Display for Listing {
             }
             for Listed { launch, source, task, .. } in &class.entries {
                 let name = format!("{}{} {}", "| ".repeat(class.schedule.lane(*task)), launch.entry, launch.detail);
-                writeln!(f, "  #{source:<4} {name:<36} {}", unstall_ir::listed(&self.origins(launch)))?;
+                write!(f, "  #{source:<4} {name:<36} {}", unstall_ir::listed(&self.origins(launch)))?;
+                match class.schedule.tasks[*task].most_scratch(&self.plan) {
+                    (0, _) => writeln!(f)?,
+                    (bytes, served) => writeln!(f, "; {bytes} bytes of scratch for {served} of tensors")?,
+                }
             }
         }
         Ok(())

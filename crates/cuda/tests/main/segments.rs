@@ -1,4 +1,4 @@
-//! Scatters that become a sort and a combination of runs.
+//! Scatters that become a sort and a combination of runs, or a gather of the last updates.
 
 use unstall_cuda_kernels::launch::Target;
 use unstall_ir::reference::testing::random;
@@ -52,6 +52,43 @@ fn runs_of_any_length_are_combined() {
             call(100, 6000, |edge| if edge % 5 == 0 { edge % 97 } else { 98 + edge % 2 }),
         ];
         setup(dtype).check(&graph, &calls);
+    }
+}
+
+#[test]
+fn replaced_rows_take_their_last_update_and_little_scratch_space() {
+    for (dtype, columns) in [(DType::F32, 24), (DType::U8, 3)] {
+        let mut g = Graph::default();
+        let (n, e) = (g.dimension("n", 1, 300, 9000), g.dimension("e", 0, 200, 9000));
+        let (list, new) = (g.input("at", DType::I64, shape![e]), g.input("new", dtype, shape![e, columns]));
+        for name in ["keys", "values"] {
+            let old = g.input(name, dtype, shape![n, columns]);
+            let row = |at: &[Dim]| g.at(list, &at[..1]).index(&n, name.into());
+            let offsets = Operand::new(shape![e, columns], |at| Expr::size(&at[1]) + row(at) * Expr::size(columns));
+            let target = g.map(dtype, shape![n, columns], |g, at| g.at(old, at));
+            g.push(Op::Scatter { target, offsets, updates: g.operand(new), combine: None }, shape![e, columns], vec![]);
+            emit(&mut g, target);
+        }
+        let plan = setup(dtype).plan(&g);
+        assert_eq!(plan.graph.nodes.iter().filter(|node| node.op.name() == "scatter").count(), 1, "{}", plan.graph);
+        for task in &setup(dtype).listing(&plan, &Target::usual(90).unwrap()).classes[0].schedule.tasks {
+            let (scratch, served) = task.most_scratch(&plan);
+            assert!(scratch <= 4 * served, "{scratch} bytes for {served}");
+        }
+        let call = |rows: usize, updates: usize, row: fn(i64) -> i64| {
+            let list = Tensor::from_fn(DType::I64, vec![updates], |at| Scalar::Int(row(at as i64)));
+            let rows =
+                [(updates, 1), (rows, 2), (rows, 3)].map(|(n, seed)| random(dtype, &[n, columns as usize], seed));
+            [&[list], &rows[..]].concat()
+        };
+        let calls = [
+            call(3, 0, |_| 0),
+            call(5, 9, |at| at % 3 - 1),
+            call(5, 9, |at| if at == 4 { 5 } else { 0 }),
+            call(1500, 1200, |at| at * 7 % 1499),
+            call(257, 1300, |at| at * at % 251),
+        ];
+        setup(dtype).check(&g, &calls);
     }
 }
 
