@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `UNSTALL_REQUIRE_GPU=1` | A missing GPU fails a test, and kernels are compiled for the card alone |
 //! | `UNSTALL_REQUIRE_NVRTC=1` | A missing NVRTC fails a test |
-//! | `UNSTALL_TEST_ARCHS=80,87,90` | The architectures to compile for; by default 80 and 90, and a sample for the others |
+//! | `UNSTALL_TEST_ARCHS=80,87,90` | The architectures to compile for; by default 90, and a sample for the others |
 //! | `UNSTALL_TEST_QUICK=1` | Each call runs once in each class: as a graph, with aligned buffers |
 //! | `UNSTALL_TEST_DUMP=DIR` | Prints each plan and its kernels, and writes their sources there |
 
@@ -66,12 +66,12 @@ pub fn nvrtc() -> Option<&'static Nvrtc> {
 
 /// Compiles for each architecture that is tested, whatever card there is.
 ///
-/// The other cards take much the kernels of sm_80, within their own limits. So every kernel must fit those, and one of each family is
-/// compiled.
+/// The cards other than Hopper take much the same kernels, within their own limits. So every kernel must fit those, and
+/// one of each family is compiled. `scripts/test` compiles them all for one such card.
 pub fn compile_everywhere(listing: impl Fn(&Target) -> Listing) {
     static SAMPLED: Mutex<BTreeSet<(u32, &str)>> = Mutex::new(BTreeSet::new());
     let chosen = std::env::var("UNSTALL_TEST_ARCHS").ok();
-    let usual = if is_set("UNSTALL_REQUIRE_GPU") { "" } else { "80,90,75,86,87,89,100,120" };
+    let usual = if is_set("UNSTALL_REQUIRE_GPU") { "" } else { "90,75,80,86,87,89,100,120" };
     for arch in chosen.as_deref().unwrap_or(usual).split_terminator(',').map(|arch| arch.parse().unwrap()) {
         let listing = listing(&Target::usual(arch).unwrap());
         let mut sample = Vec::new();
@@ -82,7 +82,7 @@ pub fn compile_everywhere(listing: impl Fn(&Target) -> Listing) {
                 sample.push(listing.sources[entry.source].as_str());
             }
         }
-        let compiled = match chosen.is_none() && !matches!(arch, 80 | 90) {
+        let compiled = match chosen.is_none() && arch != 90 {
             true => compiler().compile(&sample, &listing.target, None).map(|cubins| cubins.len()),
             false => Sources::new(std::slice::from_ref(&listing)).build(&compiler(), None),
         };
