@@ -131,8 +131,8 @@ fn fp8_is_for_the_products_that_gain_from_it() {
     let options = Options { narrow: Some(DType::F16), fp8: true, ..with_eight_bits() };
     let many = lower(model, "n=1:8192");
     let planned = plan(many.clone(), &options).unwrap();
-    let expected = "norm>f8e4m3fn matmul:f8e4m3fn>f16 reduce>f32 map>f8e4m3fn matmul:f8e4m3fn>f16 matmul:f16>f32";
-    assert_eq!(steps(&planned), expected);
+    let by_rows = "reduce>f32 map>f8e4m3fn matmul:f8e4m3fn>f16";
+    assert_eq!(steps(&planned), format!("norm>f16 {by_rows} {by_rows} matmul:f16>f32"));
     let few = plan(lower(model, "n=1:64"), &options).unwrap().products();
     let e4m3 = Some(DType::Code(unstall_ir::Code::F8E4M3Fn));
     assert_eq!(

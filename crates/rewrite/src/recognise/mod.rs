@@ -23,37 +23,39 @@ struct Found {
 type Pattern = fn(&Finder, &Node) -> Option<Found>;
 
 pub fn recognise(graph: &mut Graph) {
+    replace(graph, &[conv::padded, norm::spelled_out, attention::spelled_out]);
+    // After attention, whose scores are such a product at a depth of one.
     multiply_outer_products(graph);
-    let rounds: [&[Pattern]; 2] =
-        [&[conv::padded, norm::spelled_out, attention::spelled_out], &[conv::pointwise, shared_keys::grouped]];
-    for patterns in rounds {
-        let finder = Finder::new(graph);
-        let found: Vec<Option<Found>> = (graph.nodes.iter().enumerate())
-            .map(|(position, node)| {
-                let plain = finder.definitions[position].is_some();
-                patterns.iter().filter(|_| plain).find_map(|pattern| pattern(&finder, node))
-            })
-            .collect();
-        let old = std::mem::take(&mut graph.nodes);
-        for (node, found) in old.iter().zip(found) {
-            let Some(Found { op, shape, index, covers }) = found else {
-                graph.nodes.push(node.clone());
-                continue;
-            };
-            let (value, expr) = (node.stores[0].value, &node.stores[0].expr);
-            let dtype = graph[value].dtype;
-            let result = graph.value(dtype, shape);
-            let mut new = node_like(graph, node, op, result, Expr::result(dtype));
-            covers.into_iter().for_each(|covered| add_origins(&mut new.origins, &old[covered].origins));
-            let element = graph.at(result, &index);
-            // A map is replaced whole; any other node keeps what it did with its result.
-            let expr = match node.op {
-                Op::Map => element,
-                _ => expr.replace(|part| if *part.kind() == Kind::Result { element.clone() } else { part }),
-            };
-            let view = node_like(graph, node, Op::Map, value, expr);
-            graph.nodes.extend([new, view]);
-        }
+    replace(graph, &[conv::pointwise, shared_keys::grouped]);
+}
+
+fn replace(graph: &mut Graph, patterns: &[Pattern]) {
+    let finder = Finder::new(graph);
+    let found: Vec<Option<Found>> = (graph.nodes.iter().enumerate())
+        .map(|(position, node)| {
+            let plain = finder.definitions[position].is_some();
+            patterns.iter().filter(|_| plain).find_map(|pattern| pattern(&finder, node))
+        })
+        .collect();
+    let old = std::mem::take(&mut graph.nodes);
+    for (node, found) in old.iter().zip(found) {
+        let Some(Found { op, shape, index, covers }) = found else {
+            graph.nodes.push(node.clone());
+            continue;
+        };
+        let (value, expr) = (node.stores[0].value, &node.stores[0].expr);
+        let dtype = graph[value].dtype;
+        let result = graph.value(dtype, shape);
+        let mut new = node_like(graph, node, op, result, Expr::result(dtype));
+        covers.into_iter().for_each(|covered| add_origins(&mut new.origins, &old[covered].origins));
+        let element = graph.at(result, &index);
+        // A map is replaced whole; any other node keeps what it did with its result.
+        let expr = match node.op {
+            Op::Map => element,
+            _ => expr.replace(|part| if *part.kind() == Kind::Result { element.clone() } else { part }),
+        };
+        let view = node_like(graph, node, Op::Map, value, expr);
+        graph.nodes.extend([new, view]);
     }
 }
 
