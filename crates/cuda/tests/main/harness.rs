@@ -5,7 +5,7 @@
 //! | `UNSTALL_REQUIRE_GPU=1` | A missing GPU fails a test, and kernels are compiled for the card alone |
 //! | `UNSTALL_REQUIRE_NVRTC=1` | A missing NVRTC fails a test |
 //! | `UNSTALL_TEST_ARCHS=80,87,90` | The architectures to compile for; by default 90, and a sample for the others |
-//! | `UNSTALL_TEST_QUICK=1` | Each call runs once in each class: as a graph, with aligned buffers |
+//! | `UNSTALL_TEST_QUICK=1` | Each call runs once in each class: as a graph, with aligned buffers. Of those architectures, one kernel of each configuration is compiled |
 //! | `UNSTALL_TEST_DUMP=DIR` | Prints each plan and its kernels, and writes their sources there |
 
 // Each family of kernels uses a part of the harness.
@@ -67,9 +67,9 @@ pub fn nvrtc() -> Option<&'static Nvrtc> {
 /// Compiles for each architecture that is tested, whatever card there is.
 ///
 /// The cards other than Hopper take much the same kernels, within their own limits. So every kernel must fit those, and
-/// one of each family is compiled. `scripts/test` compiles them all for one such card.
+/// one of each family is compiled. `scripts/test` compiles each configuration for one such card.
 pub fn compile_everywhere(listing: impl Fn(&Target) -> Listing) {
-    static SAMPLED: Mutex<BTreeSet<(u32, &str)>> = Mutex::new(BTreeSet::new());
+    static SAMPLED: Mutex<BTreeSet<(u32, &str, String)>> = Mutex::new(BTreeSet::new());
     let chosen = std::env::var("UNSTALL_TEST_ARCHS").ok();
     let usual = if is_set("UNSTALL_REQUIRE_GPU") { "" } else { "90,75,80,86,87,89,100,120" };
     for arch in chosen.as_deref().unwrap_or(usual).split_terminator(',').map(|arch| arch.parse().unwrap()) {
@@ -78,11 +78,13 @@ pub fn compile_everywhere(listing: impl Fn(&Target) -> Listing) {
         for entry in listing.classes.iter().flat_map(|class| &class.entries) {
             let launch = &entry.launch;
             assert!(launch.shared_bytes <= listing.target.shared_bytes, "sm_{arch}: {} needs too much", launch.detail);
-            if SAMPLED.lock().unwrap().insert((arch, launch.entry)) {
+            let configuration = chosen.as_ref().map(|_| launch.detail.clone()).unwrap_or_default();
+            if SAMPLED.lock().unwrap().insert((arch, launch.entry, configuration)) {
                 sample.push(listing.sources[entry.source].as_str());
             }
         }
-        let compiled = match chosen.is_none() && arch != 90 {
+        let is_sampled = if chosen.is_some() { is_set("UNSTALL_TEST_QUICK") } else { arch != 90 };
+        let compiled = match is_sampled {
             true => compiler().compile(&sample, &listing.target, None).map(|cubins| cubins.len()),
             false => Sources::new(std::slice::from_ref(&listing)).build(&compiler(), None),
         };
