@@ -18,7 +18,7 @@ KERNEL_TESTS, API_TESTS, ALLOCATION_TESTS = "test-cuda-main", "test-unstall-main
 # The modules whose tests go by the clock on the wall, and so must be neither starved nor paused.
 IMPATIENT = ("process::", "machines::")
 QUICK = {"UNSTALL_TEST_QUICK": "1"}
-# The processes that share the kernel tests under the sanitizer, which runs one launch of a process at a time.
+# The processes that share the kernel tests under the sanitizer. Beside the other stages on an H200, six took 86 s.
 SANITIZERS = 6
 # Between them, these use each instruction and limit in which sm_75 differs.
 T4_TESTS = """gemm::products_ gemm::batches_of gemm::three gemm::groups eight_bit::sums eight_bit::conv few_rows::sixteen

@@ -36,7 +36,7 @@ def time_rows(
     record, exporter = recorded(), check.flags.exporter
 
     def runs_peer(case: Case) -> bool:
-        return case.has_peer and check.flags.peers in (("all",) if case in record else ("all", "new"))
+        return case.has_peer and (check.flags.peers == "all" or (check.flags.peers == "new" and case not in record))
 
     def peer_figures(case: Case, model: str) -> dict[str, Any]:
         return {**time_peer(check, case, model), **ceilings(check, case), "peer_recorded": False}
