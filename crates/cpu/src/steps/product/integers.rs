@@ -100,8 +100,8 @@ pub fn take_off(excess: &[i32], sums: &mut [i32], pitch: usize) {
 fn kernels() -> impl Iterator<Item = Kernel> {
     #[cfg(target_arch = "x86_64")]
     let all: [(bool, Kernel); _] = [
+        (is_x86_feature_detected!("avx512vnni"), x86::avx512_vnni),
         (is_x86_feature_detected!("avxvnni"), x86::avx_vnni),
-        (is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512vl"), x86::avx512_vnni),
         (is_x86_feature_detected!("avx2"), x86::avx2),
     ];
     #[cfg(not(target_arch = "x86_64"))]
@@ -154,7 +154,7 @@ mod x86 {
     use std::arch::x86_64::*;
 
     use super::super::DEPTH;
-    use super::super::kernel::prefetch;
+    use super::super::kernel::{ROWS, prefetch};
     use super::{Line, PANEL, STEPS, Tile};
 
     /// Those of one pass.
@@ -171,11 +171,60 @@ mod x86 {
         unsafe { multiply(tile, |_| true, dot, dot) }
     }
 
-    #[target_feature(enable = "avx512vnni,avx512vl")]
-    pub unsafe fn avx512_vnni(tile: Tile<u8>) {
-        let dot = |sums, a, b| _mm256_dpbusd_epi32(sums, a, b);
-        // SAFETY: the caller's promise.
-        unsafe { multiply(tile, |_| true, dot, dot) }
+    /// A line is one vector, so the registers hold the sums of several panels.
+    #[target_feature(enable = "avx512vnni")]
+    pub unsafe fn avx512_vnni(mut tile: Tile<u8>) {
+        let (panels, mut panel) = (tile.columns.div_ceil(PANEL), 0);
+        while panel < panels {
+            // SAFETY: the caller's promise.
+            panel += unsafe {
+                match panels - panel {
+                    1 => wide_panels::<1>(&mut tile, panel),
+                    2 | 3 => wide_panels::<2>(&mut tile, panel),
+                    _ => wide_panels::<4>(&mut tile, panel),
+                }
+            };
+        }
+    }
+
+    /// Does `P` panels from `first`, and says so.
+    #[target_feature(enable = "avx512vnni")]
+    unsafe fn wide_panels<const P: usize>(tile: &mut Tile<u8>, first: usize) -> usize {
+        let lines: [&[Line]; P] = std::array::from_fn(|own| tile.lines(first + own));
+        let (mut row, mut ahead) = (0, lines[0].as_ptr().wrapping_byte_add(P * tile.b.pitch));
+        macro_rules! rows {
+            ($count:expr) => {{
+                let a: [usize; $count] = std::array::from_fn(|own| tile.a[row + own]);
+                let mut sums = [[_mm512_setzero_si512(); P]; $count];
+                for at in 0..lines[0].len() {
+                    prefetch(ahead.wrapping_add(at));
+                    // SAFETY: the panels are of one length.
+                    let b = lines.map(|own| bytemuck::cast(unsafe { *own.get_unchecked(at) }));
+                    for (row, sums) in a.iter().zip(&mut sums) {
+                        // SAFETY: the caller's promise.
+                        let a = _mm512_set1_epi32(unsafe { (*row as *const i32).add(at).read_unaligned() });
+                        sums.iter_mut().zip(b).for_each(|(sum, b)| *sum = _mm512_dpbusd_epi32(*sum, a, b));
+                    }
+                }
+                for (own, sums) in sums.into_iter().enumerate() {
+                    for (panel, sums) in sums.into_iter().enumerate() {
+                        tile.keep(row + own, first + panel, bytemuck::cast(sums));
+                    }
+                }
+                row += $count;
+            }};
+        }
+        // The first groups of rows each fetch one of the next panels.
+        for group in 1.. {
+            match tile.a.len() - row {
+                0 => break,
+                1 => rows!(1),
+                2..ROWS => rows!(2),
+                _ => rows!(ROWS),
+            }
+            ahead = ahead.wrapping_byte_add(if group < P { tile.b.pitch } else { 0 });
+        }
+        P
     }
 
     /// AVX2 adds two products in 16 bits, and saturates. That cannot happen if their weights add up to at most 128, as
@@ -257,8 +306,8 @@ mod tests {
 
     #[test]
     fn every_kernel_gets_the_same_sums() {
-        let (depth, columns, mut rng) = (40, 2 * PANEL, fastrand::Rng::with_seed(1));
-        let a: Vec<u8> = (0..7 * depth).map(|_| rng.u8(..).saturating_mul(2)).collect();
+        let (depth, columns, mut rng) = (40, 7 * PANEL, fastrand::Rng::with_seed(1));
+        let a: Vec<u8> = (0..9 * depth).map(|_| rng.u8(..).saturating_mul(2)).collect();
         let rows: Vec<usize> = a.chunks(depth).map(|row| row.as_ptr() as usize).collect();
         // Lines on both sides of what 16 bits hold.
         let most = |at: usize| [64, 65, 127][at / size_of::<Line>() % 3];
@@ -268,9 +317,9 @@ mod tests {
             i32::from(a[point / columns * depth + k]) * i32::from(weights[at(k, point % columns)] as i8)
         };
         let expected: Vec<_> =
-            (0..7 * columns).map(|point| Wrapping((0..depth).map(|k| term(point, k)).sum::<i32>() + 5)).collect();
+            (0..9 * columns).map(|point| Wrapping((0..depth).map(|k| term(point, k)).sum::<i32>() + 5)).collect();
         for kernel in kernels().chain([anywhere as _]) {
-            let (mut sums, b) = (vec![Wrapping(5); 7 * columns], Panels { elements: &weights, pitch: depth * PANEL });
+            let (mut sums, b) = (vec![Wrapping(5); 9 * columns], Panels { elements: &weights, pitch: depth * PANEL });
             // SAFETY: each row has the depth.
             unsafe {
                 kernel(Tile { a: &rows, b, depth, columns, sums: &mut sums, pitch: columns, add: true, padding: None })
