@@ -2,10 +2,10 @@
 
 use unstall_cuda_kernels::launch::Target;
 use unstall_ir::reference::testing::random;
-use unstall_ir::{Combine, DType, Dim, Expr, Graph, Op, Operand, Scalar, Tensor, ValueId};
+use unstall_ir::{Combine, DType, Dim, Expr, Graph, Op, Operand, Scalar, Tensor, ValueId, compose};
 
 use crate::graphs::{emit, setup, shape};
-use crate::harness::{Rig, gpu};
+use crate::harness::{Rig, Setup, compile_everywhere, gpu};
 
 /// Layers of a graph network: each edge sends the row of `x` at its source to its target.
 fn messages(dtype: DType, combine: Combine, [nodes, edges, columns]: [i64; 3], layers: usize) -> Graph {
@@ -92,17 +92,76 @@ fn replaced_rows_take_their_last_update_and_little_scratch_space() {
     }
 }
 
+/// The positions of all but the last edge in the order of their targets, and their sources in that order.
+fn sorted_edges(nodes: i64) -> Graph {
+    let mut g = Graph::default();
+    let (n, e) = (g.dimension("n", 1, nodes, 4 * nodes), g.dimension("e", 0, 9000, 36_000));
+    g.input("x", DType::U8, shape![n]);
+    let [source, target] = ["source", "target"].map(|name| g.input(name, DType::I64, shape![e]));
+    let keys = Operand::new(shape![e, 1], |at| g.at(target, &at[..1]).index(&n, "edges".into()).cast(DType::U32));
+    let order = compose::sort(&mut g, keys, (&e - 1).maximum(0), false);
+    let sources = g.map(DType::I64, g[order].shape.clone(), |g, at| {
+        g.gather(source, vec![g.at(order, at)]).index(&n, "edges".into())
+    });
+    [order, sources].into_iter().for_each(|value| emit(&mut g, value));
+    g
+}
+
 #[test]
-fn many_indices_are_sorted_in_a_launch_for_each_byte() {
-    // The card is taken to be so small that a part has several tiles.
-    let (graph, setup) = (messages(DType::I32, Combine::Sum, [20_000, 9000, 1], 1), setup(DType::I32));
-    let small = |card: Target| setup.listing(&setup.plan(&graph), &Target { multiprocessors: 3, ..card });
-    assert!(small(Target::usual(90).unwrap()).to_string().contains("sort_indices phase 4"));
-    let Some(device) = gpu() else { return };
-    let call = |(nodes, edges): (usize, usize)| {
-        let list =
-            |by: usize| Tensor::from_fn(DType::I64, vec![edges], |at| Scalar::Int((at * at * by % nodes) as i64));
-        vec![random(DType::I32, &[nodes, 1], 1), list(7), list(13)]
+fn many_indices_are_sorted_by_parts_and_then_by_buckets() {
+    let list = |edges: usize, of: &dyn Fn(usize) -> usize| {
+        Tensor::from_fn(DType::I64, vec![edges], |at| Scalar::Int(of(at) as i64))
     };
-    Rig::new(device, small(device.target())).check(&graph, &[(9, 2049), (70_001, 8999)].map(call), 0.0);
+    let call = |nodes: usize, edges: usize, target: &dyn Fn(usize) -> usize| {
+        vec![random(DType::U8, &[nodes], 1), list(edges, &|at| at * at * 7 % nodes), list(edges, target)]
+    };
+    // Keys of two bytes and of three. A card may be taken to be so small that a part has several tiles.
+    for (usual, multiprocessors) in [(16_384, 132), (20_000, 3)] {
+        let (graph, setup) = (sorted_edges(usual), Setup::fp32());
+        let listing = |card: &Target| setup.listing(&setup.plan(&graph), &Target { multiprocessors, ..*card });
+        assert!(listing(&Target::usual(90).unwrap()).to_string().contains("sort_indices buckets"));
+        compile_everywhere(listing);
+        let Some(device) = gpu() else { continue };
+        let most = 4 * usual as usize;
+        let mut wrong_source = call(300, 5000, &|at| at % 300);
+        wrong_source[1] = list(5000, &|at| if at == 4321 { 300 } else { 0 });
+        let calls = [
+            call(3, 0, &|_| 0),
+            call(1, 1, &|_| 0),
+            call(9, 2049, &|at| at * at * 13 % 9),
+            call(256, 20_000, &|at| 255 - at * at % 256),
+            call(257, 8999, &|at| at * 31 % 257),
+            call(most, 36_000, &|at| most - 1 - at * at * 13 % most),
+            // One bucket has most of the keys.
+            call(most - 7, 9001, &|at| if at % 4 == 0 { at * 5 } else { at * 11 % 500 }),
+            call(300, 5000, &|at| if at == 1234 { 300 } else { at % 300 }),
+            wrong_source,
+        ];
+        Rig::new(device, listing(&device.target())).check(&graph, &calls, 0.0);
+    }
+}
+
+#[test]
+fn an_input_that_is_gathered_many_times_is_rounded_once() {
+    let network = |edges: i64| {
+        let mut g = messages(DType::F32, Combine::Sum, [500, edges, 128], 1);
+        let sums = g.outputs.pop().unwrap().value;
+        let weights = g.constant(random(DType::F32, &[128, 16], 2));
+        let product = Op::MatMul { a: g.operand(sums), b: g.operand(weights) };
+        let y = g.compute(DType::F32, shape![g[sums].shape[0], 16], product);
+        emit(&mut g, y);
+        g
+    };
+    let gathered = |setup: Setup, edges: i64| {
+        let graph = &setup.plan(&network(edges)).graph;
+        let mut inputs =
+            graph.nodes.iter().filter(|node| node.op.name() == "segments").map(|node| node.op.operands()[1]);
+        let reads = inputs.next().unwrap().expr.reads();
+        reads.into_iter().map(|value| graph[value].dtype).find(|dtype| dtype.is_float()).unwrap()
+    };
+    assert_eq!(gathered(Setup::fp16(), 80_000), DType::F16);
+    assert_eq!(gathered(Setup::fp16(), 2000), DType::F32);
+    assert_eq!(gathered(Setup::fp32(), 80_000), DType::F32);
+    let list = |by: usize| Tensor::from_fn(DType::I64, vec![700], |at| Scalar::Int((at * at * by % 61) as i64));
+    Setup::fp16().check(&network(80_000), &[vec![random(DType::F32, &[61, 128], 1), list(7), list(13)]]);
 }

@@ -129,7 +129,7 @@ impl Dim {
     }
 
     /// A bound over all values of the axes, itself free of them.
-    fn extreme_over_axes(&self, upper: bool) -> Option<Dim> {
+    pub fn extreme_over_axes(&self, upper: bool) -> Option<Dim> {
         let Some(atom) = self.terms().iter().flat_map(|term| &term.factors).find(|atom| atom.axis_mask() != 0) else {
             return Some(self.clone());
         };

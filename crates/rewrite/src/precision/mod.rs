@@ -3,6 +3,7 @@
 mod angles;
 mod estimate;
 mod fp8;
+mod gathered;
 
 use unstall_ir::{DType, Expr, Graph, Kind, Node, NormKind, Op, ValueId};
 
@@ -11,6 +12,7 @@ use crate::quantised::{Dequantiser, Quantiser};
 use angles::{angles, sources};
 use estimate::{Estimates, Origin};
 pub use fp8::quantise;
+pub use gathered::narrow_gathered;
 
 /// An angle within one turn magnifies the rounding of earlier products too little to keep them all in `F32`.
 const ONE_TURN: f64 = 6.3;

@@ -1,4 +1,4 @@
-//! Writes `sort_indices.cu`, for the keys of a scatter: their bound says how many passes they take.
+//! Writes `sort_indices.cu`, for the keys of a scatter, whose bound is a size.
 
 use std::ops::RangeInclusive;
 
@@ -11,55 +11,70 @@ use crate::launch::Launch;
 
 /// The keys of a thread.
 const OWN: i64 = 8;
+/// The fewest keys of a part, which bounds the table of its buckets.
+const LEAST_SHARE: i64 = 1024;
 /// From where ranking by counting ends, to where the general sort's waits stop mattering: they made it take 29 µs for
 /// 160,000 keys on an H200. The upper end is an estimate.
 const LENGTHS: RangeInclusive<i64> = 1 << 13..=1 << 20;
+/// One block sorts a bucket, so the general sort takes keys that would put more than this many in each. An estimate.
+const MOST_IN_A_BUCKET: i64 = 1 << 13;
+/// The greatest keys that fit a bucket's number and one more byte, and two more.
+const GREATEST: [i64; 2] = [(1 << 16) - 1, (1 << 24) - 1];
 
 constants! {
-    struct Constants { passes: i64, phase: i64, parts: i64, own: i64 }
+    struct Constants { buckets: bool, wide: bool, parts: i64, least_share: i64, own: i64 }
 }
 
 /// The greatest value of a sum of products of sizes and checked indices, none of which is negative.
-fn greatest(expr: &Expr) -> Option<i64> {
+fn bound(expr: &Expr) -> Option<Dim> {
     match (expr.as_dim(), expr.kind()) {
-        (Some(size), _) => Dim::from(0).at_most(&size).then(|| size.max_value()),
-        (_, Kind::Index { extent, .. }) => Some((extent.max_value() - 1).max(0)),
-        (_, Kind::Binary(Binary::Add, a, b)) => greatest(a)?.checked_add(greatest(b)?),
-        (_, Kind::Binary(Binary::Mul, a, b)) => greatest(a)?.checked_mul(greatest(b)?),
+        (Some(size), _) => Some(size.extreme_over_axes(true).filter(|_| Dim::from(0).at_most(&size))?.maximum(0)),
+        (_, Kind::Index { extent, .. }) if !extent.has_axes() => Some((extent - 1).maximum(0)),
+        (_, Kind::Binary(Binary::Add, a, b)) => Some(bound(a)? + bound(b)?),
+        (_, Kind::Binary(Binary::Mul, a, b)) => Some(bound(a)? * bound(b)?),
         _ => None,
     }
 }
 
-/// The bytes that the keys have, if this sort suits them.
-pub(super) fn passes(step: Step, keys: &Operand) -> Option<i64> {
+/// The greatest key, if this sort suits them.
+pub(super) fn greatest(step: Step, keys: &Operand) -> Option<Dim> {
     let (Kind::Cast(wide), DType::U32, [length, width]) = (keys.expr.kind(), keys.expr.dtype(), &keys.shape[..]) else {
         return None;
     };
-    let suits = width.is(1) && length.max_value() < i32::MAX.into() && LENGTHS.contains(&step.typical(length));
-    let greatest = u32::try_from(greatest(wide)?).ok().filter(|_| suits)?;
-    Some(i64::from(greatest.max(1).ilog2() / 8 + 1))
+    let (greatest, usual) = (bound(wide)?, step.typical(length));
+    let fits = width.is(1) && length.max_value() < i32::MAX.into() && greatest.max_value() <= GREATEST[1];
+    (fits && LENGTHS.contains(&usual) && usual / buckets(step, &greatest) <= MOST_IN_A_BUCKET).then_some(greatest)
 }
 
-pub(super) fn launches(step: Step, keys: &Operand, passes: i64) -> Vec<Launch> {
-    let (node, length, parts) = (step.node(), &keys.shape[0], i64::from(step.target.multiprocessors));
-    let used_parts = length.ceil_div(i64::from(THREADS) * OWN).minimum(parts);
-    let launch = |phase: i64| {
+fn buckets(step: Step, greatest: &Dim) -> i64 {
+    let usual = step.typical(greatest);
+    (usual >> usual.ilog2().saturating_sub(7)) + 1
+}
+
+pub(super) fn launches(step: Step, keys: &Operand, greatest: &Dim) -> Vec<Launch> {
+    let (node, length) = (step.node(), &keys.shape[0]);
+    let (parts, wide) = (i64::from(step.target.multiprocessors.min(THREADS)), greatest.max_value() > GREATEST[0]);
+    let used_parts = length.ceil_div(LEAST_SHARE).minimum(parts);
+    let launch = |buckets: bool| {
         let mut io = Emitter::new(step);
         io.exact = true;
-        io.constants(Constants { passes, phase, parts, own: OWN });
-        io.scratch(carved([&used_parts * (passes * 256 * 4), length * 8, length * 8]));
+        io.constants(Constants { buckets, wide, parts, least_share: LEAST_SHARE, own: OWN });
+        io.scratch(carved([&used_parts * (256 * 4), length * 8, length * if wide { 8 } else { 0 }]));
         io.size("length", length);
-        if phase == 0 {
+        io.size("greatest", greatest);
+        let (max_blocks, detail) = if buckets {
+            io.size("wanted", &node.shape[0]);
+            io.method("    mutable bool suspect = false;\n");
+            io.held_stores("checked_store", &node.stores, &Points::own(&node.shape), 1);
+            io.suspects = true;
+            io.held_stores("store", &node.stores, &Points::own(&node.shape), 1);
+            ((greatest.max_value() + 1).min(256) as u32, "buckets")
+        } else {
             let key = keys.expr.substitute(&[Dim::axis(0, length), 0.into()]);
             io.operand("key", &key, &Points::own(&keys.shape[..1]), 1);
-        }
-        if phase > passes {
-            io.size("wanted", &node.shape[0]);
-            io.stores("store", &node.stores, &Points::own(&node.shape), 1);
-        }
-        let blocks = if phase > passes { node.shape[0].ceil_div(i64::from(THREADS)) } else { used_parts.clone() };
-        let (max_blocks, detail) = (step.grid(&blocks), format!("phase {phase}"));
-        Launch { max_blocks, detail, ..io.finish("sort_indices.cu", "sort_indices", THREADS) }
+            (step.grid(&used_parts), "parts")
+        };
+        Launch { max_blocks, detail: detail.into(), ..io.finish("sort_indices.cu", "sort_indices", THREADS) }
     };
-    (0..=passes + 1).map(launch).collect()
+    [false, true].map(launch).into()
 }

@@ -40,8 +40,8 @@ impl Family for Sort {
 
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
         let Op::Sort { keys, descending } = &step.node().op else { unreachable!("it was a candidate") };
-        Ok(match indices::passes(step, keys).filter(|_| !descending) {
-            Some(passes) => indices::launches(step, keys, passes),
+        Ok(match indices::greatest(step, keys).filter(|_| !descending) {
+            Some(greatest) => indices::launches(step, keys, &greatest),
             None => vec![launch(step, keys, *descending)?],
         })
     }
