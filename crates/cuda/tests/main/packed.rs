@@ -151,7 +151,8 @@ fn packed_weights_are_as_long_as_they_say_and_no_others_are_kept() {
 
 #[test]
 fn turned_tiles() {
-    for (setup, form) in [(Setup::fp16(), INT4), (Setup::fp16(), SHIFTED), (Setup::bf16(), FORMS[5])] {
+    let forms = [INT4, SHIFTED, INT8, E4M3, FORMS[4]].map(|form| (Setup::fp16(), form));
+    for (setup, form) in forms.into_iter().chain([FORMS[5], FORMS[7]].map(|form| (Setup::bf16(), form))) {
         let mut g = Graph::default();
         let rows = g.dimension("rows", 0, 100, 140);
         let x = g.input("x", DType::F32, vec![rows, 296.into()]);

@@ -221,7 +221,7 @@ fn streamed_decoder_layers() {
 fn packed_products() {
     let half = DType::F16;
     let cases: [(Matrix, &[usize]); 3] =
-        [(&blank(half), &[0]), (&INT4.matrix(half), &[0, 1, 2]), (&INT8.matrix(half), &[0])];
+        [(&blank(half), &[0]), (&INT4.matrix(half), &[0, 1, 2]), (&INT8.matrix(half), &[0, 1])];
     for (matrix, ranks) in cases {
         let mut g = Graph::default();
         for [rows, depth, columns] in [[4096, 4096, 4096], [8192, 1024, 4096], [2048, 8192, 2048], [64, 4096, 4096]] {

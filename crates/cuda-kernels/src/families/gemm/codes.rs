@@ -88,7 +88,7 @@ impl Coding {
 
     /// Whether `gemm_turned.cuh` takes it.
     pub fn turns(self) -> bool {
-        self.levels == Levels::Integers && self.dtype.bits() == 4
+        self.dtype.bits() == 8 || self.levels == Levels::Integers && self.dtype.bits() == 4
     }
 
     pub fn dtype(self) -> DType {
@@ -173,7 +173,11 @@ impl Coding {
             (_, Levels::Table(_)) => pack_words::<8, false>(&whole, false, to),
             (2, _) => pack_words::<16, true>(&whole, self.is_signed(), to),
             (4, _) => pack_words::<8, true>(&whole, self.is_signed(), to),
-            _ => pack_words::<4, true>(&whole, self.is_signed(), to),
+            _ if self.exact => pack_words::<4, true>(&whole, self.is_signed(), to),
+            _ => {
+                let dealt = |at: usize| whole[at / QUARTER * QUARTER + at % QUARTER / 4 * 2 + at % 4 / 2 * 8 + at % 2];
+                pack_words::<4, true>(&std::array::from_fn(dealt), self.is_signed(), to)
+            }
         }
     }
 }

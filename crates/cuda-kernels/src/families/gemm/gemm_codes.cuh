@@ -7,6 +7,7 @@
 // weights become f32 instead: a record has f32 scales, and with OFFSETS then the f16 that each level lacks.
 //
 // A word of a TABLE's codes has them in order. Any other has the even ones in its low half, and the odd ones in its high.
+// Bytes that are not EXACT are dealt to the four words of a quarter in pairs, as the tensor cores deal them to lanes.
 #pragma once
 #include "tiles.cuh"
 
@@ -117,7 +118,8 @@ template <u32 COLUMNS, u32 APART> DEVICE Pack<f32, 4> exact_weights(const Chunk*
     DEVICE void widen(u32 (&pairs)[8]) const {
         const u32 scale = __byte_perm(factor, 0, 0x1010), offset = OFFSETS ? __byte_perm(factor, 0, 0x3232) : 0;
         EACH(i, 8) {
-            const u32 pair = fma_pair(levels(codes[i / PAIRS], i % PAIRS), scale, offset);
+            const u32 own = CODE_BITS == 8 ? levels(codes[i % WORDS], i / WORDS) : levels(codes[i / PAIRS], i % PAIRS);
+            const u32 pair = fma_pair(own, scale, offset);
             pairs[i] = same<Element, f16> ? pair : pack2<Element>(unpack<f16>(pair, false), unpack<f16>(pair, true));
         }
     }

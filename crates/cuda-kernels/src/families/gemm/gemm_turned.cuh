@@ -1,5 +1,5 @@
-// Products with 4-bit integer weights, turned so that the weights are the first matrix of wgmma. That may come from
-// registers, so they are widened there and never cross shared memory as floats.
+// Products with 8-bit weights or 4-bit integer ones, turned so that the weights are the first matrix of wgmma. That may
+// come from registers, so they are widened there and never cross shared memory as floats.
 //
 // Each warp takes one group of the tile's columns, as two slabs of 16 lines, times all TILE_M rows. Its sums are turned
 // back for the epilogue.
@@ -8,18 +8,28 @@
 #include "pipeline.cuh"
 
 struct Turned {
-    static_assert(CODE_BITS == 4 && LEVELS == Levels::Integers && TILE_N == 8 * GROUP);
+    static_assert((CODE_BITS == 8 || CODE_BITS == 4 && LEVELS == Levels::Integers) && TILE_N == 8 * GROUP);
     static constexpr int LAYERS = LINE / 2, BLOCKS = TILE_M / 16;
     static constexpr u32 BOTH = Quarter::BOTH;
     typedef Raw<u16, SCALES * FACTOR_BYTES / 2> Factors;
 
     f32 sums[2][TILE_M / 2];
 
-    // The lane's pair of a word of codes, in a layer of 16 along the depth.
-    static DEVICE u32 widened(u32 word, const Factors& factors, int layer) {
+    // The words of one column and step that have the lane's codes.
+    typedef u32 Codes[CODE_BITS == 8 ? LAYERS : 2 * LAYERS];
+
+    static DEVICE void read(const Chunk* column, Codes& to) {
+        if constexpr (CODE_BITS == 8) EACH(layer, LAYERS) to[layer] = ((const u32*)(column + layer))[threadIdx.x % 4];
+        else read_words<sizeof(Codes), false>(column, to);
+    }
+
+    // The lane's pair in one half of a layer of 16 along the depth.
+    static DEVICE u32 widened(const Codes& codes, const Factors& factors, int layer, int half) {
         const int at = layer * SCALES / LAYERS * FACTOR_BYTES / 2;
         const u32 factor = factors.words[at / 2], scale = __byte_perm(factor, 0, at % 2 ? 0x3232 : 0x1010);
-        const u32 levels = Quarter::levels(word >> threadIdx.x % 4 * CODE_BITS, 0);
+        u32 levels;
+        if constexpr (CODE_BITS == 8) levels = Quarter::levels(codes[layer], half);
+        else levels = Quarter::levels(codes[2 * layer + half] >> threadIdx.x % 4 * CODE_BITS, 0);
         const u32 pair = fma_pair(levels, scale, OFFSETS ? __byte_perm(factor, 0, 0x3232) : 0);
         return same<Element, f16> ? pair : pack2<Element>(unpack<f16>(pair, false), unpack<f16>(pair, true));
     }
@@ -36,18 +46,16 @@ struct Turned {
             const Chunk* record = stages[at.stage].b[0] + first / RECORD_COLUMNS * RECORD;
             const Descriptor rows = descriptor(shared_address(stages[at.stage].a));
             Factors factors[4];
-            u32 codes[4][8];
+            Codes codes[4];
             EACH(j, 4) {
                 const u32 column = first % RECORD_COLUMNS + 2 * j;
                 const char* own = (const char*)(record + 8 * CODE_BITS) + column * Factors::BYTES;
                 read_words<Factors::BYTES, false>(own, factors[j].words);
-                read_words<32, false>(record + 2 * column, codes[j]);
+                read(record + CODE_BITS / 2 * column, codes[j]);
             }
             EACH(layer, LAYERS) {
                 u32 weights[2][4];
-                EACH(j, 4) EACH(h, 2) {
-                    weights[j / 2][j % 2 + 2 * h] = widened(codes[j][2 * layer + h], factors[j], layer);
-                }
+                EACH(j, 4) EACH(h, 2) weights[j / 2][j % 2 + 2 * h] = widened(codes[j], factors[j], layer, h);
                 pin(weights);
                 wgmma_fence();
                 EACH(slab, 2) Io::wgmma(sums[slab], weights[slab], rows + 2 * layer, step + layer > 0);
