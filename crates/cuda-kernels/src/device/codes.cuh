@@ -29,7 +29,8 @@ template <u32 BITS, u32 MANTISSA, u32 BIAS, u32 LARGEST, Specials SPECIALS> stru
     }
 
     static DEVICE u32 encode(f32 x) {
-        const u32 wide = __float_as_uint(x) & 0x7fffffffu, own = wide - REBIAS, sign = __float_as_uint(x) >> 31 << (BITS - 1);
+        const u32 wide = __float_as_uint(x) & 0x7fffffffu, own = wide - REBIAS,
+                  sign = __float_as_uint(x) >> 31 << (BITS - 1);
         const u32 size = wide < REBIAS + (1 << 23) ? __float2uint_rn(fabsf(x) * STEPS)
                                                    : (own + (1 << (DROPPED - 1)) - 1 + (own >> DROPPED & 1)) >> DROPPED;
         if (size <= LARGEST) return UNSIGNED_ZERO && size == 0 ? 0 : size | sign;
@@ -85,7 +86,8 @@ template <class T, bool NEAREST, int W> DEVICE auto saturated_pack(const Pack<f3
             const auto whole = [&](int j) { return NEAREST ? __float2int_rn(x[j]) : __float2int_rz(x[j]); };
             UNROLL for (int j = 4 * i + 2; j >= 4 * i; j -= 2) {
                 const i32 low = whole(j), high = whole(j + 1);
-                if constexpr (same<T, u8>) asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+                if constexpr (same<T, u8>)
+                    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
                 else asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
             }
         }
@@ -97,8 +99,8 @@ template <class T, bool NEAREST, int W> DEVICE auto saturated_pack(const Pack<f3
 // Has a warp bring a table of 256 bytes into the nearest cache. The result is for `look_up`.
 DEVICE u32 touch(const void* table) { return ((const u32*)table)[threadIdx.x % 8 * 8]; }
 
-// An entry of such a table. It starts at a multiple of 256, so the byte is the address's lowest. What was `touched` goes
-// there first, only so that the compiler keeps its load.
+// An entry of such a table. It starts at a multiple of 256, so the byte is the address's lowest. What was `touched`
+// goes there first, only so that the compiler keeps its load.
 template <class T> DEVICE T look_up(const T* table, u32 touched, u8 byte) {
     u32 low = u32(u64(table));
     asm("prmt.b32 %0, %0, %1, 0x3214;" : "+r"(low) : "r"(touched));

@@ -32,7 +32,7 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool is_float = same<T, f32> || same<T, f64>;
 
-#ifdef RESIDENT
+#ifdef STAYS_ON_CARD
 __shared__ i64 resident_table[INLINE_TABLE];
 #define TABLE_PARAMETER i64* mailbox
 #define TABLE resident_table

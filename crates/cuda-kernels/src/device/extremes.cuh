@@ -1,5 +1,5 @@
-// The greatest number that a kernel stores, and the greatest negative of one. Threads send theirs as they end, to one of
-// SLOTS places in the counters, by integer atomics: a maximum is the same in any order.
+// The greatest number that a kernel stores, and the greatest negative of one. Threads send theirs as they end, to one
+// of SLOTS places in the counters, by integer atomics: a maximum is the same in any order.
 #pragma once
 
 // Keys rise with their numbers, from zero for minus infinity to a NaN.

@@ -67,7 +67,8 @@ template <> struct Mma<f8e4m3fn> {
         return word;
     }
     static DEVICE void add(f32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
-        EACH(h, 2) Mma<f16>::add(sums, {wide(a[0], h), wide(a[1], h), wide(a[2], h), wide(a[3], h)}, wide(b0, h), wide(b1, h));
+        EACH(h, 2)
+            Mma<f16>::add(sums, {wide(a[0], h), wide(a[1], h), wide(a[2], h), wide(a[3], h)}, wide(b0, h), wide(b1, h));
     }
 };
 #endif

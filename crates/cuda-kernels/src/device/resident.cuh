@@ -6,7 +6,7 @@
 #pragma once
 #include "common.cuh"
 
-#ifdef RESIDENT
+#ifdef STAYS_ON_CARD
 class Residence {
     i64* mailbox;
     i64 served, version = -1;

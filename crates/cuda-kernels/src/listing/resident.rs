@@ -18,7 +18,7 @@ impl Listing {
         let class = self.resident_class().map_err(|why| format!("the model cannot stay on the card: {why}"));
         self.resident = Some(class.map(|class| {
             let source = &self.sources[self.classes[class].entries[0].source];
-            self.sources.push(format!("#define RESIDENT\n{source}"));
+            self.sources.push(format!("#define STAYS_ON_CARD\n{source}"));
             Resident { class, source: self.sources.len() - 1 }
         }));
     }

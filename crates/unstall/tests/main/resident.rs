@@ -34,7 +34,7 @@ fn only_a_chain_qualifies_and_its_resident_form_compiles() {
     {
         let options = unstall::Options::new().profile(profile);
         let count = |resident| model.inspect(&options.clone().resident(resident), Some(&hopper)).unwrap();
-        assert_eq!(count(true).text(unstall::Stage::Sources).matches("#define RESIDENT\n").count(), extra);
+        assert_eq!(count(true).text(unstall::Stage::Sources).matches("#define STAYS_ON_CARD\n").count(), extra);
         if extra > 0 && unstall::compiler(unstall::Device::Auto).is_ok() {
             assert_eq!(
                 model.build(&options.clone().resident(true), &hopper),

@@ -1,4 +1,5 @@
-// Attention in parts on mma.sync, on operands of any float type, strides and alignment. Each warp divides what it reads.
+// Attention in parts on mma.sync, on operands of any float type, strides and alignment. Each warp divides what it
+// reads.
 #include "attention_fill.cuh"
 #include "attention_parts.cuh"
 #include "tiles.cuh"
@@ -18,7 +19,8 @@ DEVICE void multiply_keys(const Tiles& tiles, Scores& scores) {
         const Parts parts(words);
         EACH(j, KEY_LAYERS / 2) {
             load_matrices(words, k + 32 * layer + 16 * j * sizeof(tiles.k[0]));
-            EACH(h, 2) parts.add(scores + 8 * j + 4 * h, __uint_as_float(words[2 * h]), __uint_as_float(words[2 * h + 1]));
+            EACH(h, 2)
+                parts.add(scores + 8 * j + 4 * h, __uint_as_float(words[2 * h]), __uint_as_float(words[2 * h + 1]));
         }
     }
 }

@@ -1,7 +1,7 @@
 // What the two kernels share that have the accuracy and the range of f32 on tensor cores: see parts.cuh.
 //
-// A warp keeps the scores and results of 16 queries in registers. Of every eight columns, a thread has two neighbours in
-// an upper row and the same in the row 8 below.
+// A warp keeps the scores and results of 16 queries in registers. Of every eight columns, a thread has two neighbours
+// in an upper row and the same in the row 8 below.
 #pragma once
 #include "attention.cuh"
 #include "parts.cuh"
@@ -15,8 +15,8 @@ typedef f32 Results[4 * VALUE_LAYERS];
 // A tile with such a number is multiplied without tensor cores. The lifted products of smaller ones have finite sums.
 DEVICE bool is_too_large(f32 number) { return fabsf(number) > 0x1p46f; }
 
-// The weights of eight keys as a matrix A. The instruction takes a thread's two keys to lie four apart, so B must have the
-// even keys first.
+// The weights of eight keys as a matrix A. The instruction takes a thread's two keys to lie four apart, so B must have
+// the even keys first.
 DEVICE Parts parts_of(const Scores& weights, int layer) {
     Parts parts;
     EACH(i, 4) divide(weights[4 * layer + i % 2 * 2 + i / 2], parts.high[i], parts.low[i]);
@@ -57,7 +57,8 @@ struct Rows {
         ROLLED for (int at = 0; at < 4 * KEY_LAYERS; ++at) {
             f32 own = 0.f;
             ROLLED for (int d = 0; d < DEPTH; ++d) {
-                own = fmaf(io.q(item.batch, item.head, query(at), d), io.k(item.batch, item.head, key(first_key, at), d), own);
+                own = fmaf(io.q(item.batch, item.head, query(at), d),
+                           io.k(item.batch, item.head, key(first_key, at), d), own);
             }
             EACH(i, 4 * KEY_LAYERS) scores[i] = i == at ? own : scores[i];
         }
@@ -84,7 +85,8 @@ struct Rows {
             Partial& partial = partials[upper_row + 8 * r];
             EACH(step, 2) sum[r] += __shfl_xor_sync(ALL_LANES, sum[r], 1 << step);
             if (column == 0) partial.top = top[r], partial.sum = sum[r];
-            EACH(c, VALUE_LAYERS) save<2>(partial.values + 8 * c + column, {{out[4 * c + 2 * r], out[4 * c + 2 * r + 1]}});
+            EACH(c, VALUE_LAYERS)
+                save<2>(partial.values + 8 * c + column, {{out[4 * c + 2 * r], out[4 * c + 2 * r + 1]}});
         }
         finish(io, item, number, partials, scratch, [](f32 x) { return expf(x); });
     }

@@ -26,7 +26,8 @@ template <int LINES, int CHUNKS, bool ACROSS> struct Feed {
     template <class Visit> static DEVICE void each(Visit visit) {
         EACH(i, OWN) {
             const u32 at = i * THREADS + threadIdx.x;
-            if (ALL % THREADS == 0 || at < ALL) visit(i, ACROSS ? at % LINES : at / CHUNKS, ACROSS ? at / LINES : at % CHUNKS);
+            if (ALL % THREADS == 0 || at < ALL)
+                visit(i, ACROSS ? at % LINES : at / CHUNKS, ACROSS ? at / LINES : at % CHUNKS);
         }
     }
 
@@ -107,7 +108,8 @@ DEVICE void attend(const Io& io, const Item& item, Tiles& tiles, Rows& rows) {
         Results few;
         wgmma_fence();
         EACH(turn, 3) EACH(i, KEY_LAYERS) {
-            Io::wgmma_values(few, turn == 0 ? weights[i].low : weights[i].high, tiles.v.at(0, i, turn == 1), turn + i > 0);
+            Io::wgmma_values(few, turn == 0 ? weights[i].low : weights[i].high, tiles.v.at(0, i, turn == 1),
+                             turn + i > 0);
         }
         wgmma_commit();
         if (next < end) large_keys = keys.keep(tiles.k), fetch_values(next);

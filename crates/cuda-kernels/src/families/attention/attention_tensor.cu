@@ -90,7 +90,8 @@ template <int WIDTH> DEVICE void ask_early(const Element* rows, i64 pitch, i32 f
     constexpr int LINES = (2 * WIDTH + LINE_BYTES - 1) / LINE_BYTES;
     const i32 lines = lesser(end - first, EARLY_BYTES / (2 * (DEPTH + VALUE_DEPTH))) * LINES;
     ROLLED for (i32 i = threadIdx.x; i < lines; i += THREADS) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(rows + (first + i / LINES) * pitch + i % LINES * (LINE_BYTES / 2)));
+        asm volatile(
+            "prefetch.global.L2 [%0];" ::"l"(rows + (first + i / LINES) * pitch + i % LINES * (LINE_BYTES / 2)));
     }
 }
 

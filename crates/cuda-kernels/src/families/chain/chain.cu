@@ -1,7 +1,8 @@
 // Consecutive steps that each work within rows, as one kernel. A block takes ROWS rows through all of them.
 //
 // Values stay in shared memory, in their own types. Weights go straight to registers, packed in the order in which
-// lanes want them, and as early as there is room. Sums are f32. The macro STEPS holds the statements for one tile of rows.
+// lanes want them, and as early as there is room. Sums are f32. The macro STEPS holds the statements for one tile of
+// rows.
 #include "mma.cuh"
 #include "resident.cuh"
 #include "signal.cuh"
@@ -180,7 +181,7 @@ DEVICE void normalise(Rows rows, f32 epsilon, Read read, Store store) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) chain(PARAMETERS) {
     extern __shared__ __align__(16) char memory[];
-#ifdef RESIDENT
+#ifdef STAYS_ON_CARD
     ROLLED for (Residence residence(mailbox); residence.next(); residence.complete()) {
         Io io(ARGUMENTS);
         EACH_TILE

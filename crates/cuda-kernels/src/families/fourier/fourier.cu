@@ -30,7 +30,9 @@ DEVICE Complex turn(i32 steps, u32 whole) {
 }
 
 // exp(-πi * at² / length). The whole turns are taken off in integers.
-DEVICE Complex chirp(u32 at, u32 length) { return turn(i32((u64(at) * at + length) % (2 * length)) - length, 2 * length); }
+DEVICE Complex chirp(u32 at, u32 length) {
+    return turn(i32((u64(at) * at + length) % (2 * length)) - length, 2 * length);
+}
 
 // As `fourier::padded`, for a length that the host may not know.
 DEVICE u32 padded(u32 length) {
@@ -75,7 +77,8 @@ struct Grid {
     template <class Work> DEVICE void each(u32 count, Work work) {
         const u32 share = ceil_div(count, THREADS * phases.blocks) * THREADS;
         phases.run(ceil_div(count, share), [&](u32 task) {
-            ROLLED for (u32 i = task * share + threadIdx.x; i < lesser(count, (task + 1) * share); i += THREADS) work(i);
+            ROLLED for (u32 i = task * share + threadIdx.x; i < lesser(count, (task + 1) * share); i += THREADS)
+                work(i);
         });
     }
 };
@@ -128,7 +131,8 @@ template <class Team> struct Transforms {
             passes<4>(all, left, stride), passes<2>(all, left, stride);
             if (!convolves) break;
             const Complex* filter = data + rows * points;
-            team.each(rows * points, [&](u32 i) { data[i] = (data[i] * (filter[i % points] * (T(1) / T(points)))).swapped(); });
+            team.each(rows * points,
+                      [&](u32 i) { data[i] = (data[i] * (filter[i % points] * (T(1) / T(points)))).swapped(); });
         }
         const u32 kept = io.kept;
         team.each(rows * kept, [&](u32 i) {

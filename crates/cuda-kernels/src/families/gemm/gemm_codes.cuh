@@ -6,8 +6,9 @@
 // their precision, all factors are divided by one power of two, the gain, which follows the last record. EXACT
 // weights become f32 instead: a record has f32 scales, and with OFFSETS then the f16 that each level lacks.
 //
-// A word of a TABLE's codes has them in order. Any other has the even ones in its low half, and the odd ones in its high.
-// Bytes that are not EXACT are dealt to the four words of a quarter in pairs, as the tensor cores deal them to lanes.
+// A word of a TABLE's codes has them in order. Any other has the even ones in its low half, and the odd ones in its
+// high. Bytes that are not EXACT are dealt to the four words of a quarter in pairs, as the tensor cores deal them to
+// lanes.
 #pragma once
 #include "tiles.cuh"
 
@@ -68,7 +69,8 @@ struct Quarter {
         if constexpr (LEVELS == Levels::Integers) {
             // The code becomes the mantissa's bits that count ones, and the middle code is subtracted with the rest.
             const u32 bit = pair * CODE_BITS % 8, exponent = (25 - bit) << 10;
-            const u32 placed = and_or(word >> pair * CODE_BITS / 8 * 8, ((1 << CODE_BITS) - 1 << bit) * BOTH, exponent * BOTH);
+            const u32 placed =
+                and_or(word >> pair * CODE_BITS / 8 * 8, ((1 << CODE_BITS) - 1 << bit) * BOTH, exponent * BOTH);
             return subtract_pair(placed, (exponent | 1 << (CODE_BITS - 1 + bit)) * BOTH);
         } else if constexpr (LEVELS == Levels::Table) {
             const u32 four = word >> pair / 2 * 16;
@@ -112,7 +114,8 @@ template <u32 COLUMNS, u32 APART> DEVICE Pack<f32, 4> exact_weights(const Chunk*
     constexpr u32 STRIDE = ceil_div(COLUMNS, PERMUTED_COLUMNS) * (PERMUTED_COLUMNS / RECORD_COLUMNS) * RECORD;
     const Chunk* record = weights + u64(k / 64) * STRIDE + column / RECORD_COLUMNS * RECORD;
     const u32 number = column % RECORD_COLUMNS * 4 + k % 64 / 16, part = k % 16 / 4;
-    return Quarter(record, number).exact(((const u32*)record)[number * Quarter::WORDS + 2 * part / Quarter::PAIRS], part);
+    return Quarter(record, number)
+        .exact(((const u32*)record)[number * Quarter::WORDS + 2 * part / Quarter::PAIRS], part);
 }
 #else
     DEVICE void widen(u32 (&pairs)[8]) const {
@@ -147,7 +150,8 @@ template <u32 COLUMNS, u32 TEAM> DEVICE void widen_tile(const Chunk* records, Ch
 }
 
 // The same for four warps, which each take eight columns of every group. `before` comes ahead of the first store.
-template <int GROUPS, class Before> DEVICE void widen_groups(const Chunk* records, Chunk* tile, u32 warp, Before before) {
+template <int GROUPS, class Before>
+DEVICE void widen_groups(const Chunk* records, Chunk* tile, u32 warp, Before before) {
     constexpr int TOGETHER = lesser(GROUPS, 24 / (Quarter::WORDS + 1));
     const u32 lane = threadIdx.x % 32, at = swizzled(line_of(lane / 4), lane % 4 * 2) ^ 2 * warp * (LINE + 1);
     UNROLL for (int first = 0; first < GROUPS; first += TOGETHER) {

@@ -57,7 +57,8 @@ DEVICE void separate_groups(const Io& io, const Slab<GROUPS>& slab, int position
         const int own_position = position + threadIdx.x % 32 / 4 + run % 2 * 8;
         f32 sum = 0.f;
         EACH(i, GROUPS * 16) sum = i == place ? acc[i] : sum;
-        if (!is_spoiled(sum) || run % SPLIT_K != slab.rank || column >= io.columns || own_position >= positions) continue;
+        if (!is_spoiled(sum) || run % SPLIT_K != slab.rank || column >= io.columns || own_position >= positions)
+            continue;
         sum = sum_of_own_group<LOADERS>(io, own_position, positions, column);
         EACH(i, GROUPS * 16) acc[i] = i == place ? sum : acc[i];
     }

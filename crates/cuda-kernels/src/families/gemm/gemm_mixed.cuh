@@ -4,7 +4,8 @@
 #include "hopper.cuh"
 #include "mma.cuh"
 
-template <class Sum, int COUNT> DEVICE void wgmma_by_warps(Sum (&sums)[COUNT], Descriptor a, Descriptor b, bool accumulate) {
+template <class Sum, int COUNT>
+DEVICE void wgmma_by_warps(Sum (&sums)[COUNT], Descriptor a, Descriptor b, bool accumulate) {
     extern __shared__ __align__(1024) char memory[];
     const auto address = [](Descriptor of, u32 line, u32 chunk) {
         const u32 at = (of.low & 0x3FFF) + line * LINE + chunk;

@@ -1,11 +1,11 @@
 // A product on mma.sync: 8-bit, 16-bit or TF32 operands, every size counted on the device.
 //
 // The grid is fixed, and blocks loop over the tiles that exist. All warps load, STAGES - 1 steps ahead, and the first
-// steps of a tile arrive while the tile before it is stored. A warp multiplies WARP_M rows by WARP_N columns, a layer of
-// two chunks at a time, while it reads the next layer's fragments. SPLIT_K warps divide the layers of each step.
+// steps of a tile arrive while the tile before it is stored. A warp multiplies WARP_M rows by WARP_N columns, a layer
+// of two chunks at a time, while it reads the next layer's fragments. SPLIT_K warps divide the layers of each step.
 //
-// With GATHERED, A is an image and B is packed weights, as in gemm_wgmma.cu; otherwise both are batches of matrices with
-// any strides. CODED weights are widened into one more tile, a step at a time. The host defines the capitals.
+// With GATHERED, A is an image and B is packed weights, as in gemm_wgmma.cu; otherwise both are batches of matrices
+// with any strides. CODED weights are widened into one more tile, a step at a time. The host defines the capitals.
 #include "gemm_epilogue.cuh"
 #include "mma.cuh"
 
@@ -36,7 +36,8 @@ struct Loader {
     static DEVICE int steps(const Io&) { return STEPS; }
     DEVICE void move_to(const Io& io, Corner corner) {
         gatherer.move_to(io, corner.row, io.rows, corner.column);
-        weights = io.weights + chunks_of(corner.column) + threadIdx.x, chunks = chunks_of(PADDED_COLUMNS - corner.column);
+        weights = io.weights + chunks_of(corner.column) + threadIdx.x,
+        chunks = chunks_of(PADDED_COLUMNS - corner.column);
     }
     DEVICE void load_a(const Io& io, Stage& stage, int step) const { gatherer.load(io, stage.a, step); }
     // What lies past the last column is left as it is: no sum of it is stored.
@@ -104,7 +105,9 @@ struct Loader {
         b = {(const Bits*)io.b + io.b_start(corner.batch)[0], io.b_line_stride, io.b_depth_stride, columns, depth};
         row = corner.row, column = corner.column;
     }
-    DEVICE void load_a(const Io&, Stage& stage, int step) const { a.load<TILE_M, A_ALONG_DEPTH, false>(stage.a, row, step); }
+    DEVICE void load_a(const Io&, Stage& stage, int step) const {
+        a.load<TILE_M, A_ALONG_DEPTH, false>(stage.a, row, step);
+    }
     DEVICE void load_b(Stage& stage, int step, int half) const {
         if (half == 0) b.load<TILE_N, B_ALONG_DEPTH, true>(stage.b, column, step);
     }
@@ -140,7 +143,8 @@ struct Block {
     const int rank = SPLIT_K > 1 ? warp / TEAM : 0, steps = Loader::steps(io);
     const int own_row = warp % TEAM / WARPS_ACROSS * WARP_M, own_column = warp % WARPS_ACROSS * WARP_N;
     const u32 own_a = 16 * swizzled(own_row + lane % 16, 2 * LAYERS * rank + lane / 16);
-    const u32 own_b = 16 * swizzled(LINES_EACH * own_column + lane % 8 + lane / 16 * 8, 2 * LAYERS * rank + lane / 8 % 2);
+    const u32 own_b =
+        16 * swizzled(LINES_EACH * own_column + lane % 8 + lane / 16 * 8, 2 * LAYERS * rank + lane / 8 % 2);
     const u32 across = ceil_div(u32(io.columns), TILE_N), down = ceil_div(u32(io.rows), TILE_M);
     Loader loader;
 
@@ -184,8 +188,8 @@ struct Block {
         return fragments;
     }
 
-    // Multiplies the step in stage `at`, whose first layer is `in_hand`, and moves on. If it LOADS, it fills the stage that
-    // the step before it has left, a part with each layer where the ring is long enough for that.
+    // Multiplies the step in stage `at`, whose first layer is `in_hand`, and moves on. If it LOADS, it fills the stage
+    // that the step before it has left, a part with each layer where the ring is long enough for that.
     template <bool LOADS> DEVICE void take_step(int step, u32& at, Fragments& in_hand, Sums& acc) const {
         constexpr int SPREAD = STAGES > 2 && LAYERS == 4;
         Stage& left = stages[at == 0 ? STAGES - 1 : at - 1];

@@ -7,8 +7,8 @@
 // rows share, leave the registers to the others and are made where they are used. A product of so few steps that no
 // load could arrive during them LOOKS_AHEAD: it makes the loads of each tile during the one before.
 //
-// Columns are permuted as in gemm_epilogue.cuh. A lane has ROWS runs in each group, numbered group by group. It computes
-// all of them without a branch: one that does not exist reads row or column 0, and is not written.
+// Columns are permuted as in gemm_epilogue.cuh. A lane has ROWS runs in each group, numbered group by group. It
+// computes all of them without a branch: one that does not exist reads row or column 0, and is not written.
 //
 // Within the L2 cache of an H100, a copy takes 1.5 times as long by 32 bytes of a row as by 64. So with BYTE_RUNS,
 // neighbouring lanes trade those of two groups, and each moves 16 bytes of one.
@@ -39,8 +39,8 @@ template <int GROUPS> struct ColumnWeights {
     }
 };
 
-// Between a lane's own runs of two groups, and two neighbouring runs of the first group for even lanes and of the second
-// for odd ones. It is its own inverse.
+// Between a lane's own runs of two groups, and two neighbouring runs of the first group for even lanes and of the
+// second for odd ones. It is its own inverse.
 template <class Run> DEVICE void trade(Run& first, Run& second) {
     u32 a[2], b[2];
     memcpy(a, &first, sizeof(Run)), memcpy(b, &second, sizeof(Run));

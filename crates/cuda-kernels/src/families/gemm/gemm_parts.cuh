@@ -36,7 +36,9 @@ DEVICE void multiply_parts(Ring<LENGTH, SHARERS>& ring, const Stage (&stages)[LE
             a[i] = Parts(words);
         }
         const Descriptor b = descriptor(shared_address(stages[at.stage].b));
-        const auto weights = [&](int layer, bool low) { return u64(b + (2 * layer + low * 8 * LINE)) + PAST_LOW_PARTS; };
+        const auto weights = [&](int layer, bool low) {
+            return u64(b + (2 * layer + low * 8 * LINE)) + PAST_LOW_PARTS;
+        };
         EACH(i, LAYERS) pin(a[i].high), pin(a[i].low);
         if (CONSUMERS == 2) sync_at<2 * WARPGROUP>(TURNS + group);
         wgmma_fence();

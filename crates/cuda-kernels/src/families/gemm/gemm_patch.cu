@@ -46,7 +46,8 @@ DEVICE void load_patch(const Io& io, u32 patch, Corner corner) {
         const u32 i = turn * WARPGROUP + threadIdx.x % WARPGROUP;
         if (i >= CHUNKS) continue;
         const u32 channel = i % CHANNELS, y = SPAN_Y > 1 ? i / CHANNELS / SPAN_X : 0, x = i / CHANNELS - y * SPAN_X;
-        const u32 to = patch + ((y * LINE_PIXELS + x % STRIDE_X * PHASE + x / STRIDE_X) * PIXEL + channel) * CHUNK_BYTES;
+        const u32 to =
+            patch + ((y * LINE_PIXELS + x % STRIDE_X * PHASE + x / STRIDE_X) * PIXEL + channel) * CHUNK_BYTES;
         const bool inside = top + y < u32(io.input_height) && left + x < u32(io.input_width);
         const Chunk* from = image + (first + (y * u32(io.input_width) + x) * PITCH + channel);
 #if PADDED
@@ -97,7 +98,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_patch(PARAMETERS) 
     if (warp == 0 && elect()) {
         s.landed.arrive_expecting(sizeof(s.weights));
         ROLLED for (int step = 0; step < STEPS; ++step) {
-            bulk_load(s.weights[step], io.weights + (step * PADDED_COLUMNS + column) * LINE, sizeof(s.weights[0]), s.landed);
+            bulk_load(s.weights[step], io.weights + (step * PADDED_COLUMNS + column) * LINE, sizeof(s.weights[0]),
+                      s.landed);
         }
     }
     __syncwarp();

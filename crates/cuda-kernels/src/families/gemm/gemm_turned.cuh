@@ -37,7 +37,8 @@ struct Turned {
     // A layer is widened while the one before it runs. With more in flight, or an earlier release, ptxas runs them one
     // at a time.
     template <class Stage, int LENGTH>
-    DEVICE void multiply(Ring<LENGTH, 1>& ring, const Stage (&stages)[LENGTH], Cursor<LENGTH>& at, int steps, int warp) {
+    DEVICE void multiply(Ring<LENGTH, 1>& ring, const Stage (&stages)[LENGTH], Cursor<LENGTH>& at, int steps,
+                         int warp) {
         // Line `8 * j + lane / 4` holds the column `2 * j` past this one: see gemm_epilogue.cuh.
         const u32 lane = threadIdx.x % 32, first = warp * GROUP + lane / 8 * 8 + lane / 4 % 2;
         u32 previous = 0;

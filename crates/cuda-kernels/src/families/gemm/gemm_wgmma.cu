@@ -83,7 +83,8 @@ struct Loader {
 #endif
 
 struct Stage {
-    Chunk a[(TILE_M + (SHIFTS > 1 ? 8 : 0)) * LINE], b[SHIFTS][TURNED ? ceil_div(chunks_of(TILE_N), 64) * 64 : LINES_EACH * TILE_N * LINE];
+    Chunk a[(TILE_M + (SHIFTS > 1 ? 8 : 0)) * LINE],
+        b[SHIFTS][TURNED ? ceil_div(chunks_of(TILE_N), 64) * 64 : LINES_EACH * TILE_N * LINE];
 };
 
 struct Shared {
@@ -176,7 +177,8 @@ struct Block {
     // Each of SHARES blocks loads its share for all.
     template <int SHARES> DEVICE void load_weights(const Corner& corner, int step, u32 stage) const {
         const u32 chunks = chunks_of(corner.groups * GROUP), column = corner.column;
-        const Chunk* from = io.weights + u64(first_step + step) * SHIFTS * chunks_of(PADDED_COLUMNS) + chunks_of(column);
+        const Chunk* from =
+            io.weights + u64(first_step + step) * SHIFTS * chunks_of(PADDED_COLUMNS) + chunks_of(column);
         Barrier& full = s.weights_barrier(stage);
         full.arrive_expecting(SHIFTS * chunks * 16);
         EACH(i, SHIFTS) {

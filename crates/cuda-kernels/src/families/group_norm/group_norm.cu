@@ -88,7 +88,8 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, RESIDENT) group_no
         const u32 part = io.by_parts.mod(task), slab = io.by_parts.div(task);
         const u32 image = slab / (CHANNELS / SLAB), channel = channel_of(task);
         const Index first = part * ROWS + row, end = row < ROWS ? io.pixels : 0;
-        if (APPLIES && STEADY && (task != blockIdx.x || channel != first_channel)) weights = io.store_weights(0, 0, channel);
+        if (APPLIES && STEADY && (task != blockIdx.x || channel != first_channel))
+            weights = io.store_weights(0, 0, channel);
 
         Io::input_Loads held[HELD];
         const auto fetch = [&](Io::input_Loads (&loads)[HELD], Index from) {

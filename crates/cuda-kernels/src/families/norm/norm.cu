@@ -49,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(PARAMETERS) {
     };
     Io::input_Loads loads[HELD];
     const auto fetch_input = [&](Index row) {
-        EACH(h, HELD) if (row < io.rows && first + h * STEP < io.length) loads[h] = io.input_loads(row, first + h * STEP);
+        EACH(h, HELD)
+            if (row < io.rows && first + h * STEP < io.length) loads[h] = io.input_loads(row, first + h * STEP);
     };
     if (EARLY) fetch_weights(blockIdx.x * TEAMS + team);
     if (!io.wait()) return;

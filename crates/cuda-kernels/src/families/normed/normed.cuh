@@ -57,10 +57,12 @@ struct Normaliser {
                 if (holds(h)) {
                     const int at = chunk(h) * WIDTH;
                     EACH(i, WIDTH) x[r][h][i] *= rsqrtf(variances[r] + EPSILON);
-                    own = narrow<Element, WIDTH>(io.normed_with(row(r), at, x[r][h], weights[h], io.normed_loads(row(r), at)));
+                    own = narrow<Element, WIDTH>(
+                        io.normed_with(row(r), at, x[r][h], weights[h], io.normed_loads(row(r), at)));
                     if (blockIdx.x == gridDim.x - 1 && first + r < rows) io.keep(row(r), at, x[r][h]);
                 }
-                if (chunk(h) < LINES * LINE) write_words<16>(&a[chunk(h) / LINE][swizzled(first + r, chunk(h) % LINE)], own.words);
+                if (chunk(h) < LINES * LINE)
+                    write_words<16>(&a[chunk(h) / LINE][swizzled(first + r, chunk(h) % LINE)], own.words);
             }
         }
         sync_at<TEAM>(2);

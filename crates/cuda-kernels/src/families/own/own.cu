@@ -14,8 +14,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) own(PARAMETERS) {
 #undef THREADS
 #undef UNROLL
 
-// The tensors that a user's kernel sees. Their elements are counted in row-major order; a negative index counts from the
-// end, and one out of range touches no memory and fails the call.
+// The tensors that a user's kernel sees. Their elements are counted in row-major order; a negative index counts from
+// the end, and one out of range touches no memory and fails the call.
 
 #define UNSTALL_TENSOR(NAME, TYPE, RANK, SIZE) \
     const Io& io; \

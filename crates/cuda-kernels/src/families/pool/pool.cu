@@ -1,6 +1,7 @@
 // The greatest 8-bit code of each window, for WIDTH neighbouring channels at a time.
 //
-// Halves of words compare as their high bytes do. So a word gives the maxima of its odd bytes, and shifted of its even ones.
+// Halves of words compare as their high bytes do. So a word gives the maxima of its odd bytes, and shifted of its even
+// ones.
 
 constexpr u32 LEAST = same<Code, i8> ? 0x80808080 : 0;
 constexpr int WORDS = WIDTH / 4;
@@ -20,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(PARAMETERS) {
         Raw<Code, WIDTH> most;
         EACH(i, WORDS) {
             u32 odd = LEAST, even = LEAST;
-            EACH(at, Io::window) odd = greater_halves(odd, words[at][i]), even = greater_halves(even, words[at][i] << 8);
+            EACH(at, Io::window)
+                odd = greater_halves(odd, words[at][i]), even = greater_halves(even, words[at][i] << 8);
             most.words[i] = __byte_perm(even, odd, 0x7351);
         }
         Pack<Code, WIDTH> results;

@@ -70,7 +70,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, OWN_M * OWN_N > 16 ? 2 : 1
         ROLLED for (Index deep = 0; deep < io.depth + TILE_K; deep += TILE_K) {
             a.fetch(top, io.rows, deep, io.depth, [&](Index i, Index j) { return io.a(batch, i, j); });
 #ifdef CODE_BITS
-            const auto weights = [&](u32 column, u32 k) { return exact_weights<Io::columns, Io::apart>(io.weights, column, k); };
+            const auto weights = [&](u32 column, u32 k) {
+                return exact_weights<Io::columns, Io::apart>(io.weights, column, k);
+            };
             b.fetch(left, io.columns, deep, io.depth, weights);
 #else
             b.fetch(left, io.columns, deep, io.depth, [&](Index i, Index j) { return io.b(batch, i, j); });

@@ -1,8 +1,8 @@
 // All the steps of a recurrent layer whose weights fit on the chip.
 //
-// A cluster of BLOCKS blocks takes ROWS sequences in one direction, and each block a share of the hidden units. A thread
-// keeps the weights of its first HELD chunks in registers, and the others in shared memory. Every block has the whole
-// state, and the only exchange in a step is that of the new one.
+// A cluster of BLOCKS blocks takes ROWS sequences in one direction, and each block a share of the hidden units. A
+// thread keeps the weights of its first HELD chunks in registers, and the others in shared memory. Every block has the
+// whole state, and the only exchange in a step is that of the new one.
 #include "recurrence.cuh"
 #if BLOCKS > 1
 #include "hopper.cuh"

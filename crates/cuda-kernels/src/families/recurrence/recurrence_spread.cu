@@ -5,8 +5,8 @@
 
 constexpr int SHARES = PITCH / UNITS;
 
-// Three planes of a row for each direction and sequence: the outputs of even and of odd steps, and an LSTM's memory or a
-// GRU's outputs after their reset.
+// Three planes of a row for each direction and sequence: the outputs of even and of odd steps, and an LSTM's memory or
+// a GRU's outputs after their reset.
 struct Planes {
     f32* floats;
     i32 batch;
@@ -19,7 +19,8 @@ struct Planes {
     }
 };
 
-template <int FIRST, int END> DEVICE void multiply(const Member& own, Planes planes, int plane, f32 (&products)[GATES]) {
+template <int FIRST, int END>
+DEVICE void multiply(const Member& own, Planes planes, int plane, f32 (&products)[GATES]) {
     Sums<FIRST, END> sums;
     const auto row = [&](int number) { return planes.row(plane, own.direction, own.first_row + number); };
     _Pragma("unroll 4") for (int chunk = 0; chunk < CHUNKS; ++chunk) {

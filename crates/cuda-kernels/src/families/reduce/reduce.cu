@@ -1,7 +1,8 @@
 // Reductions of [outputs, length], accumulated in the operand's computed type.
 //
-// TEAM threads, STRIDE apart, share OUT consecutive outputs, and each reads TAKEN consecutive elements at a time; one of
-// OUT and TAKEN is 1. With SPLIT, blocks that would be idle take parts of the length, and the last to end merges them.
+// TEAM threads, STRIDE apart, share OUT consecutive outputs, and each reads TAKEN consecutive elements at a time; one
+// of OUT and TAKEN is 1. With SPLIT, blocks that would be idle take parts of the length, and the last to end merges
+// them.
 #include "team.cuh"
 
 typedef Io::input_type T;

@@ -1,7 +1,7 @@
-// The first `wanted` ranks of each row, without sorting the row. A team (a warp or the block) streams through its keys and
-// holds those that beat a bar; when CAPACITY are held, it raises the bar and keeps the best. Where rows are few, several
-// teams take parts of one, and the last to end selects among their choices. Only the chosen are sorted. No two entries are
-// equal, so the order in which they arrive changes nothing.
+// The first `wanted` ranks of each row, without sorting the row. A team (a warp or the block) streams through its keys
+// and holds those that beat a bar; when CAPACITY are held, it raises the bar and keeps the best. Where rows are few,
+// several teams take parts of one, and the last to end selects among their choices. Only the chosen are sorted. No two
+// entries are equal, so the order in which they arrive changes nothing.
 #include "order.cuh"
 #include "team.cuh"
 
@@ -40,9 +40,13 @@ DEVICE bool meet(bool flag = false) {
 // The team's sum or maximum. Calls of the two must alternate.
 template <bool SUM> DEVICE u32 over_team(u32 x) {
 #if __CUDA_ARCH__ < 800
-    const auto over_warp = [](u32 x) { return team_reduce<32>(x, [](u32 a, u32 b) { return SUM ? a + b : max(a, b); }); };
+    const auto over_warp = [](u32 x) {
+        return team_reduce<32>(x, [](u32 a, u32 b) { return SUM ? a + b : max(a, b); });
+    };
 #else
-    const auto over_warp = [](u32 x) { return SUM ? __reduce_add_sync(ALL_LANES, x) : __reduce_max_sync(ALL_LANES, x); };
+    const auto over_warp = [](u32 x) {
+        return SUM ? __reduce_add_sync(ALL_LANES, x) : __reduce_max_sync(ALL_LANES, x);
+    };
 #endif
     if (TEAM == 32) return over_warp(x);
     __shared__ u32 parts[WARPS];
@@ -63,7 +67,8 @@ __device__ __noinline__ Entry thin(u32 least, u32 most) {
     }
     ROLLED for (u32 open = present, round = 1;; ++round) {
         // Pivots are drawn by a hash, so that ordered keys are no worse than others.
-        const u32 hash = (member() + round * 40503u) * round * 2654435761u, later = open >> hash % SLOTS << hash % SLOTS;
+        const u32 hash = (member() + round * 40503u) * round * 2654435761u,
+                  later = open >> hash % SLOTS << hash % SLOTS;
         const u32 slot = (__ffs(later != 0 ? later : open) - 1) * TEAM + member();
         pivot = held().entries[over_team<false>(open != 0 ? (hash | 0xffff) - slot : 0) % 0x10000 ^ 0xffff];
         u32 before = 0, after = 0;
@@ -130,7 +135,9 @@ struct Selection {
     }
 
     DEVICE void from_keys(const Io& io, u32 row, u32 start, u32 end) {
-        const auto position = [&](u32 first, int k) { return first + (k / WIDTH * TEAM + member()) * WIDTH + k % WIDTH; };
+        const auto position = [&](u32 first, int k) {
+            return first + (k / WIDTH * TEAM + member()) * WIDTH + k % WIDTH;
+        };
         const auto place = [&](u32 first, int pack) {
             return position(first, pack * WIDTH) < end ? position(first, pack * WIDTH) : start;
         };
@@ -184,6 +191,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) select_ranks(PAR
             Selection(wanted).from_entries(choices + row * parts * wanted, parts * wanted);
         }
         sort_held();
-        ROLLED for (u32 rank = member(); rank < wanted; rank += TEAM) io.store(row, rank, held().entries[rank].position);
+        ROLLED for (u32 rank = member(); rank < wanted; rank += TEAM)
+            io.store(row, rank, held().entries[rank].position);
     }
 }

@@ -1,8 +1,8 @@
 // A stable sort of one list of numbers up to `io.greatest`, in two launches. No block waits for another.
 //
-// A key's highest eight bits name its bucket. First, each of at most PARTS parts of the list is ordered by bucket within
-// itself. Then, with BUCKETS, a block collects one bucket from all the parts, orders it by the other bits, and makes its
-// stores. Those bits fit one byte, or two if the keys are WIDE.
+// A key's highest eight bits name its bucket. First, each of at most PARTS parts of the list is ordered by bucket
+// within itself. Then, with BUCKETS, a block collects one bucket from all the parts, orders it by the other bits, and
+// makes its stores. Those bits fit one byte, or two if the keys are WIDE.
 #include "digits.cuh"
 #include "phases.cuh"
 #include "team.cuh"
@@ -30,8 +30,9 @@ struct List {
     DEVICE u32 size_of(u32 part) const { return lesser(length - part * share, share); }
 };
 
-// Orders `count` pairs by the byte of their keys from bit `shift`, and gives the rank at which this thread's value starts.
-// `read(at, pairs)` loads the pairs at some positions. `write(ranks, pairs, how_many)` takes the first few of its own.
+// Orders `count` pairs by the byte of their keys from bit `shift`, and gives the rank at which this thread's value
+// starts. `read(at, pairs)` loads the pairs at some positions. `write(ranks, pairs, how_many)` takes the first few of
+// its own.
 template <class Read, class Write> DEVICE u32 order_by_byte(u32 count, u32 shift, Read read, Write write) {
     __shared__ alignas(16) u16 counts[WARPS][256];
     __shared__ u32 shifts[256];

@@ -3,11 +3,12 @@
 // A tile is 16 columns by ROWS rows; more rows take further passes. Blocks loop over the tiles of all members, which
 // are products of the same A. EACH_MEMBER lists MEMBER(number, first tile, columns, gated).
 //
-// WORKERS warps share a tile's steps, and take BUNCH of them at a turn. Each has a ring of SLOTS turns to itself, which it
-// fills before it waits for the previous kernel, and then keeps full across tiles. One more warp adds their sums in a
-// fixed order and stores them, for BATCH tiles at a time.
+// WORKERS warps share a tile's steps, and take BUNCH of them at a turn. Each has a ring of SLOTS turns to itself, which
+// it fills before it waits for the previous kernel, and then keeps full across tiles. One more warp adds their sums in
+// a fixed order and stores them, for BATCH tiles at a time.
 //
-// Loads that queue up delay those of the kernel that runs, so PACED warps fill one slot at a time until their turn comes.
+// Loads that queue up delay those of the kernel that runs, so PACED warps fill one slot at a time until their turn
+// comes.
 //
 // A step spans STEP_LINES lines of each row of A. Those pass through the rings too, unless all are KEPT. With NORMED,
 // the block computes them: see normed.cuh.
@@ -55,7 +56,8 @@ struct Worker {
     }
 
 #if !NORMED
-    // Copies the lane's chunk of a row's line, as line `own` of a tile. Nothing uses the sums of a row that does not exist.
+    // Copies the lane's chunk of a row's line, as line `own` of a tile. Nothing uses the sums of a row that does not
+    // exist.
     DEVICE void load_line(const Chunk* tile, u32 line, int first_row, u32 own, bool wanted) const {
         constexpr bool WHOLE = DEPTH_BYTES == STEPS * STEP_LINES * LINE_BYTES;
         const u32 chunk = line * LINE + lane % LINE, row = first_row + own;

@@ -56,8 +56,9 @@ struct Source {
 
     DEVICE void move_to(const Io& io, u32 tile) {
         u32 own;
-#define MEMBER(number, from, columns, gated) \
-    if (int(tile) >= from) first = io.weights##number, own = tile - from, stride = ceil_div(columns, PERMUTED_COLUMNS) * 2 * RECORD;
+#define MEMBER(number, from, columns, gated)                                                                           \
+    if (int(tile) >= from)                                                                                             \
+        first = io.weights##number, own = tile - from, stride = ceil_div(columns, PERMUTED_COLUMNS) * 2 * RECORD;
         EACH_MEMBER
 #undef MEMBER
         half = own % 2;
