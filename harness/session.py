@@ -151,8 +151,8 @@ class Session:
             command = ["workloads/cases.py", partial]
         elif kind == "real":
             command = ["workloads/real.py", "export", workload, partial, "--halved", self.packed / workload]
-        elif kind == "field":
-            command = ["workloads/field.py", workload, partial]
+        elif kind in ("field", "trained"):
+            command = [f"workloads/{kind}.py", workload, partial]
         else:
             variant = ["--exporter", "legacy", "--strict"] if kind == "strict" else ["--exporter", kind]
             command = ["workloads/zoo.py", "export", workload, partial, *variant, "--sets", self.sets, "--unchecked"]

@@ -100,8 +100,10 @@ STAGES = {
     "cpp": together(fronts.cpp),
     "quantised": apart(quantised.quantised, QUANTISED, general=False),
     "quantised-load": apart(quantised.quantised_load, QUANTISED, general=False),
+    "trained": apart(quantised.trained, "smollm2-trained minilm-trained resnet50-trained", general=False),
     "layers": apart(timing.layers, "tcn minilm resnet50 bert gpt2 detector unet"),
 }
+ON_REQUEST = ("quantised", "quantised-load", "trained", "layers")
 
 
 def choose(stage: Stage, arguments: argparse.Namespace, packed: Path) -> list[str]:
@@ -118,7 +120,7 @@ def choose(stage: Stage, arguments: argparse.Namespace, packed: Path) -> list[st
 
 
 def parse(description: str) -> argparse.Namespace:
-    stages = "stages (`all` is every one but the last two):\n" + "\n".join(
+    stages = f"stages (`all` leaves out {', '.join(ON_REQUEST)}):\n" + "\n".join(
         f"  {n:11} {s.about}" for n, s in STAGES.items()
     )
     formatter = argparse.RawDescriptionHelpFormatter
@@ -152,11 +154,7 @@ def parse(description: str) -> argparse.Namespace:
 
 def main(description: str) -> int:
     arguments = parse(description)
-    names = (
-        [name for name in STAGES if name not in ("quantised", "quantised-load", "layers")]
-        if "all" in arguments.stages
-        else arguments.stages
-    )
+    names = [name for name in STAGES if name not in ON_REQUEST] if "all" in arguments.stages else arguments.stages
     if "pack" in arguments.stages:
         pack(arguments)
     if not (names := [name for name in dict.fromkeys(names) if name != "pack"]):

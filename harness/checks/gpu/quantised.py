@@ -1,4 +1,4 @@
-"""Stages for quantised forms of the field suite's models."""
+"""Stages for quantised models."""
 
 import sys
 import time
@@ -28,6 +28,8 @@ WEIGHTS, LOADING = 1.15, 2.0
 REPORTED = 0.02
 # The rows at which weights that stay packed must be no slower than fp16.
 MANY_ROWS = {"llama1b-int4": "field-prefill"}
+# With trained weights in fp8: the least cosine of an embedding with that of fp32, and the most perplexity over fp32's.
+COSINE, PERPLEXITY = 0.99, 1.03
 
 
 def distance(got: np.ndarray, want: np.ndarray) -> float:
@@ -56,6 +58,14 @@ def loading(folder: Path) -> list[object]:
     return [folder / "model.onnx", "--profile", folder / "profile.json", "--precision", "fp16"]
 
 
+def first_output(check: Check, folder: Path, precision: str) -> tuple[np.ndarray, np.ndarray]:
+    """Ours for the first test set, and the expected one."""
+    flags = ["--profile", folder / "profile.json", "--precision", precision, "--out", folder / "results"]
+    check.output(check.command("run", folder / "model.onnx", folder / "test_data_set_0", *flags), seconds=900)
+    name, want = next(iter(read_tensors(folder, "output").items()))
+    return np.load(folder / "results/0.npz")[name], want
+
+
 def quantised(check: Check, name: str) -> None:
     """Each quantised form against onnxruntime's results, the unquantised model's time, and the size of its file."""
     workload, source = name.partition("-")[0], check.model(name)
@@ -70,12 +80,8 @@ def quantised(check: Check, name: str) -> None:
 
     def one(variant: str) -> None:
         folder = quantise(check, variant)
-        model, *flags = loading(folder)
-        run = ["run", model, folder / "test_data_set_0", *flags, "--out", folder / "results"]
-        check.output(check.command(*run), seconds=900)
-        output, want = next(iter(read_tensors(folder, "output").items()))
-        error = distance(np.load(folder / "results/0.npz")[output], want)
-        damage = distance(want, read_tensors(source, "output")[output])
+        got, want = first_output(check, folder, "fp16")
+        error, damage = distance(got, want), distance(want, next(iter(read_tensors(source, "output").values())))
         check.report("quantised", variant, error <= DAMAGE * damage, f"error {error:.1e}; quantising cost {damage:.1e}")
 
         weights = timed(variant, "field", LIMITS[workload][variant.partition("-")[2]])
@@ -115,3 +121,28 @@ def quantised_load(check: Check, name: str) -> None:
         )
 
     check.each("quantised-load", variants(name), one)
+
+
+def trained(check: Check, name: str) -> None:
+    """Trained weights on real inputs: int8's top classes, and fp8's embeddings and perplexity. It needs Hugging Face."""
+    folder = check.model(name)
+    got, want = first_output(check, folder, "fp16" if name == "resnet50-trained" else "fp8")
+    if name == "resnet50-trained":
+        kept, leads = got.argmax(1) == want.argmax(1), np.diff(np.sort(want)[:, -2:])[:, 0]
+        passed, text = (
+            kept.all(),
+            f"{kept.sum()} of {kept.size} top classes, {distance(got, want):.3f} from onnxruntime",
+        )
+        text += "".join(f"; one that differs leads by {lead:.3f}" for lead in leads[~kept])
+    elif name == "minilm-trained":
+        mask = read_tensors(folder, "input")["attention_mask"][..., None]
+        ours, theirs = ((tokens * mask).sum(1) for tokens in (got, want))
+        least = ((ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)).min()
+        passed, text = least > COSINE, f"the least cosine of {len(ours)} is {least:.4f} (above {COSINE})"
+    else:
+        ours, theirs = np.exp(got.mean()), np.exp(want.mean())
+        passed, text = (
+            ours <= PERPLEXITY * theirs,
+            f"perplexity {ours:.3f} against {theirs:.3f} (at most {PERPLEXITY} times)",
+        )
+    check.report("trained", name, bool(passed), text)
