@@ -102,7 +102,6 @@ pub fn plan(mut graph: Graph, options: &Options) -> Result<Plan, Error> {
         }),
         ("operands", &|graph| operands::fit_operands(graph, options)),
         ("fuse", &fuse::fuse),
-        ("gathered", &|graph| options.narrow.into_iter().for_each(|to| precision::narrow_gathered(graph, to))),
         ("epilogues", &|graph| {
             if options.many_threads {
                 quantised::pool_codes(graph);

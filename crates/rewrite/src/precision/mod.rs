@@ -12,7 +12,6 @@ use crate::quantised::{Dequantiser, Quantiser};
 use angles::{angles, sources};
 use estimate::{Estimates, Origin};
 pub use fp8::quantise;
-pub use gathered::narrow_gathered;
 
 /// An angle within one turn magnifies the rounding of earlier products too little to keep them all in `F32`.
 const ONE_TURN: f64 = 6.3;
@@ -21,7 +20,10 @@ const ONE_TURN: f64 = 6.3;
 pub fn choose(graph: &mut Graph, narrow: Option<DType>) {
     let uses = Uses::of(graph);
     let exact = mark_exact(graph, &uses);
-    narrow.into_iter().for_each(|to| narrow_between_products(graph, &uses, to, &exact));
+    if let Some(to) = narrow {
+        narrow_between_products(graph, &uses, to, &exact);
+        gathered::narrow_gathered(graph, &uses, to, &exact);
+    }
 }
 
 /// Finds, by value, what is computed from integers, leads to an angle or is kept by name, and marks the products among it.
