@@ -30,6 +30,8 @@ pub struct Call {
     pub(crate) at: CallSizes,
     /// Whether `at` is for the present shapes and values.
     sized: bool,
+    /// How often the size program has been skipped since it ran.
+    skips: u8,
     seed: Option<u64>,
     /// The seed of the latest submission, and whether the next one repeats it.
     drawn: (i64, bool),
@@ -110,6 +112,7 @@ impl Call {
             slots,
             at: CallSizes::new(loaded),
             sized: false,
+            skips: 0,
             seed: None,
             drawn: (0, false),
             overflow: None,

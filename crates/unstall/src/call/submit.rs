@@ -14,6 +14,10 @@ use crate::seeds::Seeds;
 use crate::tensor::integers;
 use crate::{Memory, Port, Result, seeds};
 
+/// With ranges, the size program runs after this many calls at one shape, to stay in the processor's caches. Without
+/// that, the first change after a long run took 5 µs longer to submit than later ones (tcn, on an H200's host).
+const MOST_SKIPS: u8 = 7;
+
 impl Call {
     /// Checks everything. `seeds` are the context's, of which it takes the next unless it repeats a run.
     pub(crate) fn check(&mut self, queue: Queue, stream: Option<&driver::Stream>, seeds: &mut Seeds) -> Result<()> {
@@ -141,9 +145,11 @@ impl Call {
 
     /// Runs the size program, unless nothing that it reads has changed. `seed` is the context's next.
     pub(super) fn compute_sizes(&mut self, seed: Option<i64>) -> Result<()> {
-        if self.sized && !self.at.loaded.sizes().is_seeded() {
+        if self.sized && !self.at.loaded.sizes().is_seeded() && self.skips < MOST_SKIPS {
+            self.skips += u8::from(!self.engine.is_open());
             return Ok(());
         }
+        self.skips = 0;
         let seed = self.seed.map(seeds::spread).or(seed).unwrap_or(0);
         self.noted &= std::mem::take(&mut self.sized);
         let wider = self.at.compute(&self.engine, &self.slots, seed).inspect_err(|_| self.drawn.1 = false)?;

@@ -48,19 +48,19 @@ fn every_executor_gives_the_same_bits_and_says_why_it_is_used() {
 }
 
 #[test]
-fn a_call_is_one_launch_and_is_patched_only_when_something_changed() {
+fn a_call_is_one_patch_and_one_launch() {
     on_gpu(|| {
         let engine = load(models::block(), GPU);
         let (mut context, (mut call, _buffers)) = (engine.context().unwrap(), bound_call(&engine, Memory::Device));
         let other = engine.buffer("y", Memory::Device).unwrap();
-        for (seq, rebind, patches) in [(5, false, 1), (5, false, 0), (6, false, 1), (6, true, 1), (6, true, 0)] {
+        for (seq, rebind) in [(5, false), (5, false), (6, false), (6, true), (6, true)] {
             if rebind {
                 call.bind("y", &other).unwrap();
             }
             let before = [Kind::Launch, Kind::Patch].map(calls);
             context.submit(call.set_shape("x", &[2, seq, 32]).unwrap()).unwrap();
             call.wait().unwrap();
-            assert_eq!([Kind::Launch, Kind::Patch].map(calls), [before[0] + 1, before[1] + patches]);
+            assert_eq!([Kind::Launch, Kind::Patch].map(calls), before.map(|count| count + 1));
         }
         let times = context.time_kernels(&mut call, 3).unwrap();
         assert!(
