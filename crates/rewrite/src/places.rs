@@ -1,9 +1,9 @@
 //! A rewritten graph, with what each of its values is to a back end.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
-use unstall_ir::{Graph, ValueId};
+use unstall_ir::{Dim, Graph, Node, Op, ValueId};
 
 use crate::Error;
 
@@ -36,6 +36,8 @@ pub struct Plan {
     pub places: Vec<Place>,
     /// As `Graph::loops` gives them.
     pub loops: Vec<RangeInclusive<usize>>,
+    /// The rows of the matrix products with weights.
+    pub weighted_rows: BTreeSet<Dim>,
     /// Whether `Options::narrow` was set.
     pub narrowed: bool,
     /// By a product's place: why it is not one of 8-bit matrices.
@@ -74,7 +76,13 @@ impl Plan {
                 *place = Place::Arena;
             }
         }
-        Ok(Self { loops: graph.loops(), graph, places, narrowed, reasons: HashMap::new(), spans })
+        let has_weights = |node: &&Node| match &node.op {
+            Op::MatMul { b, .. } => b.expr.reads().into_iter().all(|value| graph[value].constant.is_some()),
+            _ => false,
+        };
+        let products = graph.nodes.iter().filter(has_weights);
+        let weighted_rows = products.filter_map(|node| node.shape.iter().rev().nth(1).cloned()).collect();
+        Ok(Self { loops: graph.loops(), graph, places, weighted_rows, narrowed, reasons: HashMap::new(), spans })
     }
 
     /// Whether a step before this one touches the value.

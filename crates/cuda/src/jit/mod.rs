@@ -65,7 +65,8 @@ impl Compiler {
         let builder = self.must_cache.then(find).and_then(Result::ok);
         let newest = builder.map(|nvrtc| nvrtc.major).or(driver_version.map(major)).unwrap_or(u32::MAX);
         let (mut missing, mut too_new) = (Vec::new(), None);
-        for job in &jobs {
+        // The last size classes have the largest kernels, which take ten times as long and so should start first.
+        for job in jobs.iter().rev() {
             match self.cached(job) {
                 Some((made_by, cubin)) if made_by <= newest => _ = job.cubin.set(Ok(cubin)),
                 entry => {

@@ -1,6 +1,16 @@
 //! The operations that a polynomial cannot hold, each simplified as it is built.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use super::{Atom, Dim, Term};
+
+/// The most divisions that a thread remembers. Every layer, candidate and size class asks for the same few, and
+/// proving them took a quarter of the time to plan a UNet.
+const REMEMBERED: usize = 2048;
+
+/// The quotient, the rest, and whether that is known to lie in `0..divisor`.
+type Division = (Dim, Dim, bool);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Function {
@@ -107,8 +117,23 @@ impl Dim {
         (quotient, rest)
     }
 
-    /// `split`, with the rest moved into `0..divisor` where that can be proved; the flag says so.
-    fn divide(&self, divisor: &Dim) -> (Dim, Dim, bool) {
+    fn divide(&self, divisor: &Dim) -> Division {
+        thread_local!(static KNOWN: RefCell<HashMap<(Dim, Dim), Division>> = RefCell::default());
+        let key = (self.clone(), divisor.clone());
+        KNOWN.with_borrow(|known| known.get(&key).cloned()).unwrap_or_else(|| {
+            let division = self.divide_anew(divisor);
+            KNOWN.with_borrow_mut(|known| {
+                if known.len() == REMEMBERED {
+                    known.clear();
+                }
+                known.insert(key, division.clone());
+            });
+            division
+        })
+    }
+
+    /// `split`, with the rest moved into `0..divisor` where that can be proved.
+    fn divide_anew(&self, divisor: &Dim) -> Division {
         let (mut quotient, mut rest) = self.split(divisor);
         if let Some(by) = divisor.as_const().filter(|&by| by > 0) {
             let whole = floor_div(rest.min_value(), by);

@@ -90,7 +90,7 @@ fn read_part(path: &Path, location: &str, offset: usize, length: usize) -> Resul
     let (size, end) = (file.metadata().map_err(unreadable)?.len(), offset.saturating_add(length));
     let mut read = |offset: usize, length: usize| {
         let mut bytes = Vec::new();
-        bytes.try_reserve_exact(length)?;
+        unstall_host::reserve(&mut bytes, length)?;
         file.seek(SeekFrom::Start(offset as u64))?;
         file.by_ref().take(length as u64).read_to_end(&mut bytes).map(|_| bytes)
     };

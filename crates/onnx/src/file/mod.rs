@@ -22,6 +22,7 @@ pub fn read(path: &Path) -> std::io::Result<Bytes> {
     let (mut file, mut bytes) = (File::open(path)?, Vec::new());
     file.by_ref().take(START).read_to_end(&mut bytes)?;
     if identify::other_format(&bytes).is_none() {
+        unstall_host::reserve(&mut bytes, file.metadata()?.len().saturating_sub(START) as usize)?;
         file.read_to_end(&mut bytes)?;
     }
     Ok(bytes.into())

@@ -5,7 +5,7 @@ mod members;
 use std::fmt;
 
 pub use members::Members;
-use unstall_ir::{DType, Dim, Node, Op};
+use unstall_ir::{DType, Dim, Op};
 
 use super::product::Product;
 use super::weights::Layout;
@@ -84,13 +84,7 @@ fn tiles(product: &Product) -> i64 {
 
 /// The most rows that any product with weights has in the class.
 fn most_rows(step: Step) -> Option<i64> {
-    let graph = &step.plan.graph;
-    let has_weights = |node: &&Node| match &node.op {
-        Op::MatMul { b, .. } => b.expr.reads().into_iter().all(|value| graph[value].constant.is_some()),
-        _ => false,
-    };
-    let products = graph.nodes.iter().filter(has_weights);
-    products.filter_map(|node| node.shape.iter().rev().nth(1)).map(|rows| step.typical(rows)).max()
+    step.plan.weighted_rows.iter().map(|rows| step.typical(rows)).max()
 }
 
 /// The rows of a pass. A class is chosen by the work of all products, so one that usually has fewer rows than others
