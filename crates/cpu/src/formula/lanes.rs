@@ -190,7 +190,9 @@ impl Function {
         }
     }
 
-    /// A function of fewer arguments has its first repeated.
+    /// A function of fewer arguments has its first repeated. A view that is returned through memory is read back only
+    /// once all the lanes have been written.
+    #[inline(always)]
     pub unsafe fn apply(self, mut views: [View; 3], shape: Shape, out: *mut u8) -> View {
         if let Self::Select(_) = self {
             for (wanted, other) in [(true, 2), (false, 1)] {
@@ -213,6 +215,7 @@ impl Function {
         View::dense(out, shape)
     }
 
+    #[inline(never)]
     unsafe fn run(self, work: &Work) {
         // SAFETY: the caller's promise; each arm uses the lanes of the types that it matched.
         unsafe {
