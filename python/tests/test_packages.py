@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from support import MODELS
 
+import unstall
+
 PACKAGES = {"rapidocr": [], "fastembed": [], "silero_vad": ["torch"], "ultralytics": ["torch"], "whisper": ["torch"]}
 
 
@@ -38,3 +40,20 @@ def test_a_package_gives_onnxruntimes_results(name, tmp_path, monkeypatch):
             np.testing.assert_allclose(ours[key], theirs[key], 1e-3, 1e-3, err_msg=key, strict=True)
         else:
             np.testing.assert_array_equal(ours[key], theirs[key], key, strict=True)
+
+
+def test_eight_streams_of_silero_vad_equal_their_states_passed_by_hand():
+    if not (package := importlib.util.find_spec("silero_vad")):
+        pytest.skip("needs silero_vad")
+    model = Path(package.origin).with_name("data") / "silero_vad.onnx"
+    engine, by_hand = unstall.Engine(model, state="auto"), unstall.Engine(model).context()
+    context, rng = engine.context(), np.random.default_rng(0)
+    states, held = [engine.state() for _ in range(8)], [np.zeros((2, 1, 128), np.float32)] * 8
+    for stream in rng.integers(8, size=80):
+        chunk = {"input": rng.normal(0, 0.02 * (stream + 1), (1, 576)).astype(np.float32), "sr": np.array(16000)}
+        context.state = states[stream]
+        expected = by_hand.run({**chunk, "state": held[stream]})
+        held[stream] = expected["stateN"]
+        np.testing.assert_array_equal(context.run(chunk)["output"], expected["output"], strict=True)
+    np.testing.assert_array_equal([state["state"] for state in states], held)
+    assert len({state.tobytes() for state in held}) == 8
