@@ -23,8 +23,8 @@ use access::Access;
 pub use compile::Walk;
 use lanes::{Function, View};
 
-/// The most points in a chunk.
-pub const CHUNK: usize = 1024;
+/// The most points in a chunk. On a Zen 5, half as many made no model quicker, and int8 MiniLM slower.
+pub const CHUNK: usize = 2048;
 
 /// A number that is the same at all points.
 enum Uniform {

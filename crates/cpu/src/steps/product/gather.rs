@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
+use super::MAX_ROWS;
 use super::depthwise::TAPS;
 use super::describe::{Description, Window};
 use super::kernel::Multiply;
 use super::matrix::Source;
-use super::{DEPTH, MAX_ROWS};
 use crate::memory::{Scratch, Span};
 use crate::steps::size;
 
@@ -56,19 +56,22 @@ impl<'a, T: Multiply> Rows<'a, T> {
     pub fn scratch(windows: usize) -> u64 {
         let lists =
             (2 + TAPS as u64) * Scratch::room::<isize>(MAX_ROWS) + 2 * Scratch::room::<isize>(MAX_ROWS * windows);
-        lists + Scratch::room::<isize>(DEPTH) + Scratch::room::<T>(MAX_ROWS * DEPTH) + Scratch::room::<T>(DEPTH)
+        lists
+            + Scratch::room::<isize>(T::DEPTH)
+            + Scratch::room::<T>(MAX_ROWS * T::DEPTH)
+            + Scratch::room::<T>(T::DEPTH)
     }
 
     pub fn new(windows: usize, padding: T, scratch: &mut Scratch<'a>) -> Self {
-        let outside = scratch.take(DEPTH);
+        let outside = scratch.take(T::DEPTH);
         outside.fill(padding);
         Self {
             offsets: scratch.take(MAX_ROWS),
             inside: scratch.take(MAX_ROWS),
             origins: scratch.take(MAX_ROWS * windows),
             counter: scratch.take(windows),
-            steps: scratch.take(DEPTH),
-            copies: scratch.take(MAX_ROWS * DEPTH),
+            steps: scratch.take(T::DEPTH),
+            copies: scratch.take(MAX_ROWS * T::DEPTH),
             outside,
             count: 0,
             addresses: scratch.take(TAPS * MAX_ROWS),

@@ -45,6 +45,7 @@ impl Multiply for u8 {
     type Sum = Wrapping<i32>;
 
     const STEPS: usize = STEPS;
+    const DEPTH: usize = 512;
 
     #[inline(always)]
     fn add_product(sum: Self::Sum, a: u8, b: u8) -> Self::Sum {
@@ -153,12 +154,11 @@ unsafe fn anywhere(mut tile: Tile<u8>) {
 mod x86 {
     use std::arch::x86_64::*;
 
-    use super::super::DEPTH;
-    use super::super::kernel::{ROWS, prefetch};
+    use super::super::kernel::{Multiply, ROWS, prefetch};
     use super::{Line, PANEL, STEPS, Tile};
 
     /// Those of one pass.
-    const LINES: usize = DEPTH / STEPS;
+    const LINES: usize = u8::DEPTH / STEPS;
 
     /// Adds to each lane of the sums four products of unsigned and signed bytes.
     trait Dot: Fn(__m256i, __m256i, __m256i) -> __m256i + Copy {}

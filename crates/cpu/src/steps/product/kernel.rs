@@ -37,6 +37,8 @@ pub trait Multiply: Element {
     /// The steps along the depth that the kernel takes at once. A panel is then `[depth / STEPS, columns, STEPS]`, filled
     /// up with zeros, and each row of `a` must be readable up to such a multiple.
     const STEPS: usize = 1;
+    /// The most depth of one pass over a tile.
+    const DEPTH: usize = 256;
 
     fn add_product(sum: Self::Sum, a: Self, b: Self) -> Self::Sum;
 

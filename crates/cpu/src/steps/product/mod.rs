@@ -30,10 +30,9 @@ use matrix::Source;
 use weights::Packed;
 pub use weights::Weights;
 
-/// The most rows and columns of a tile, and the most depth of one pass over it.
+/// The most rows and columns of a tile.
 const MAX_ROWS: usize = 24 * ROWS;
 const MAX_COLUMNS: usize = 256;
-const DEPTH: usize = 256;
 
 /// The multiply-adds that take as long as one elementwise operation.
 pub const PRODUCTS_PER_OPERATION: usize = 8;
@@ -105,7 +104,7 @@ impl<T: Multiply> Product<T> {
         let (segment, length) = match self.description.depthwise {
             // Copies of one tap would be overwritten by those of the next.
             true => (whole, if geometry.reads_in_place(a) { depthwise::TAPS } else { 1 }),
-            false => (joined, even(joined, DEPTH, 8)),
+            false => (joined, even(joined, T::DEPTH, 8)),
         };
         pieces(0..whole, segment.max(1)).flat_map(move |segment| pieces(segment, length))
     }
@@ -124,7 +123,7 @@ impl<T: Multiply> Product<T> {
 
 impl<T: Multiply> Step for Product<T> {
     fn scratch(&self) -> u64 {
-        let tiles = Scratch::room::<T::Sum>(MAX_ROWS * MAX_COLUMNS) + Scratch::room::<T>(DEPTH * MAX_COLUMNS);
+        let tiles = Scratch::room::<T::Sum>(MAX_ROWS * MAX_COLUMNS) + Scratch::room::<T>(T::DEPTH * MAX_COLUMNS);
         let formulas: u64 = self.padding.iter().chain([&self.stores]).map(Formula::scratch).sum();
         formulas + Rows::<T>::scratch(self.description.windows.len()) + tiles
     }
@@ -148,7 +147,7 @@ impl<T: Multiply> Step for Product<T> {
         crew.share(batches * down * across, work, &|mut scratch, tasks| {
             let mut stores = self.stores.start(symbols, spans, &mut scratch);
             let mut found = Rows::new(own.windows.len(), self.outside(symbols, spans, &mut scratch)?, &mut scratch);
-            let (sums, room) = (scratch.take::<T::Sum>(height * width), scratch.take::<T>(DEPTH * width));
+            let (sums, room) = (scratch.take::<T::Sum>(height * width), scratch.take::<T>(T::DEPTH * width));
             let padding = self.packed().filter(|packed| packed.finite && T::STEPS == 1).map(|_| found.padding());
             for task in tasks {
                 // Neighbouring tasks share the larger of the two matrices.
