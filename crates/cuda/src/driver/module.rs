@@ -138,9 +138,12 @@ impl Kernel {
         Self { function, blocks, threads, shared_bytes, parameters, pointers, label: Label::default() }
     }
 
-    /// Overwrites the start of a parameter.
-    pub fn set(&mut self, parameter: usize, words: &[u64]) {
-        self.parameters[parameter][..words.len()].copy_from_slice(words);
+    /// Overwrites the start of a parameter, and says whether that changed it.
+    pub fn set(&mut self, parameter: usize, words: &[u64]) -> bool {
+        let old = &mut self.parameters[parameter][..words.len()];
+        let changed = old != words;
+        old.copy_from_slice(words);
+        changed
     }
 
     pub(super) fn node(&self) -> sys::CUDA_KERNEL_NODE_PARAMS {

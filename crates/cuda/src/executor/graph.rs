@@ -57,14 +57,12 @@ impl Recorded {
         Ok(Self { graph: graph.instantiate(stream)?, carriers })
     }
 
-    /// An unchanged table is patched in too. On an H200 that costs 0.3 µs at most, and after a long run without any patch
-    /// the first took 7 µs more.
-    ///
     /// # Safety
     /// As for `Launches::launch`.
-    pub unsafe fn launch(&mut self, carriers: &[Carrier], stream: &Stream) -> Result<()> {
-        for (carrier, &node) in carriers.iter().zip(&self.carriers) {
+    pub unsafe fn launch(&mut self, carriers: &mut [Carrier], stream: &Stream) -> Result<()> {
+        for (carrier, &node) in carriers.iter_mut().zip(&self.carriers).filter(|(carrier, _)| carrier.stale) {
             self.graph.patch(node, &carrier.kernel)?;
+            carrier.stale = false;
         }
         // SAFETY: the caller's promise.
         unsafe { self.graph.launch(stream) }
@@ -87,9 +85,9 @@ impl Recorder<'_> {
         let early = self.overlap == Overlap::Always || self.overlap == Overlap::OutsideLoops && !in_loop;
         let mut edges = self.edges(self.after(task), start);
         for Link { kernel, handles } in &mut self.tasks[task] {
-            handles.iter().for_each(|&parameter| kernel.set(parameter, &[handle]));
+            handles.iter().for_each(|&parameter| _ = kernel.set(parameter, &[handle]));
             let node = scope.kernel(kernel, &edges);
-            handles.iter().for_each(|&parameter| kernel.set(parameter, &[0]));
+            handles.iter().for_each(|&parameter| _ = kernel.set(parameter, &[0]));
             edges = vec![Edge { from: node?, early }];
         }
         Ok(edges[0])

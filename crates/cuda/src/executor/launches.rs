@@ -23,6 +23,8 @@ pub struct Carrier {
     pub kernel: Kernel,
     parameter: usize,
     slots: Range<usize>,
+    /// Whether the graph is to be patched with its parameters.
+    pub stale: bool,
 }
 
 pub struct Launches {
@@ -63,7 +65,7 @@ impl Launches {
             let (room, function) = begin[begin.partition_point(|&(room, _)| room < count)];
             let parameters = vec![vec![0; room].into(), word(memory.table + 8 * start as u64)];
             let kernel = Kernel::new(function, 1, count as u32, 0, parameters);
-            carriers.push(Carrier { kernel, parameter: 0, slots: start..start + count });
+            carriers.push(Carrier { kernel, parameter: 0, slots: start..start + count, stale: false });
         }
         let mut tasks: Vec<Vec<Link>> = class.schedule.tasks.iter().filter(|_| !class.inline).map(|_| vec![]).collect();
         for (entry, &(function, blocks)) in class.entries.iter().zip(&program.functions[number]) {
@@ -80,7 +82,7 @@ impl Launches {
             kernel.label = Label::new(|| unstall_ir::listed(&program.listing.origins(&entry.launch)));
             let those = |test: fn(&Bound) -> bool| (0..entry.args.len()).filter(move |&at| test(&entry.args[at]));
             match those(|arg| matches!(arg, Bound::Table)).next().filter(|_| class.inline) {
-                Some(parameter) => carriers.push(Carrier { kernel, parameter, slots: 0..slots }),
+                Some(parameter) => carriers.push(Carrier { kernel, parameter, slots: 0..slots, stale: false }),
                 None => {
                     let handles = those(|arg| matches!(arg, Bound::LoopHandle)).collect();
                     tasks[entry.task].push(Link { kernel, handles });
@@ -92,9 +94,12 @@ impl Launches {
         Ok(Self { carriers, tasks, finish: (!class.inline).then_some(finish), scratch, graph: None })
     }
 
+    /// An unchanged table is patched in too: after a long run without any patch, the first took 7 µs more on an H200.
+    /// An inline class is spared, since a patch is up to a tenth of its whole call.
     pub fn set_table(&mut self, words: &[u64]) {
+        let always = !self.tasks.is_empty();
         for carrier in &mut self.carriers {
-            carrier.kernel.set(carrier.parameter, &words[carrier.slots.clone()]);
+            carrier.stale |= carrier.kernel.set(carrier.parameter, &words[carrier.slots.clone()]) || always;
         }
     }
 
@@ -118,7 +123,7 @@ impl Launches {
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(graph) = self.graph.as_mut().filter(|_| use_graph) {
-                return graph.launch(&self.carriers, stream);
+                return graph.launch(&mut self.carriers, stream);
             }
             self.carriers.iter().try_for_each(|carrier| carrier.kernel.launch(stream, false))?;
             let mut plain = Plain { launches: self, stream, overlap, follows_kernel: false };
