@@ -129,10 +129,8 @@ def trained(check: Check, name: str) -> None:
     got, want = first_output(check, folder, "fp16" if name == "resnet50-trained" else "fp8")
     if name == "resnet50-trained":
         kept, leads = got.argmax(1) == want.argmax(1), np.diff(np.sort(want)[:, -2:])[:, 0]
-        passed, text = (
-            kept.all(),
-            f"{kept.sum()} of {kept.size} top classes, {distance(got, want):.3f} from onnxruntime",
-        )
+        passed = kept.all()
+        text = f"{kept.sum()} of {kept.size} top classes, {distance(got, want):.3f} from onnxruntime"
         text += "".join(f"; one that differs leads by {lead:.3f}" for lead in leads[~kept])
     elif name == "minilm-trained":
         mask = read_tensors(folder, "input")["attention_mask"][..., None]
@@ -141,8 +139,6 @@ def trained(check: Check, name: str) -> None:
         passed, text = least > COSINE, f"the least cosine of {len(ours)} is {least:.4f} (above {COSINE})"
     else:
         ours, theirs = np.exp(got.mean()), np.exp(want.mean())
-        passed, text = (
-            ours <= PERPLEXITY * theirs,
-            f"perplexity {ours:.3f} against {theirs:.3f} (at most {PERPLEXITY} times)",
-        )
+        passed = ours <= PERPLEXITY * theirs
+        text = f"perplexity {ours:.3f} against {theirs:.3f} (at most {PERPLEXITY} times)"
     check.report("trained", name, bool(passed), text)
