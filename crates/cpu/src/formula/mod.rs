@@ -23,7 +23,7 @@ use access::Access;
 pub use compile::Walk;
 use lanes::{Function, View};
 
-/// The most points in a chunk. On a Zen 5, half as many made no model quicker, and int8 MiniLM slower.
+/// The most points in a chunk. On a Zen 5, half as many made no float model quicker.
 pub const CHUNK: usize = 2048;
 
 /// A number that is the same at all points.

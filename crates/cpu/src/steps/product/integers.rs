@@ -45,6 +45,7 @@ impl Multiply for u8 {
     type Sum = Wrapping<i32>;
 
     const STEPS: usize = STEPS;
+    /// With half of this and half of `CHUNK`, int8 MiniLM took a fifth longer on a Zen 5. They were timed together.
     const DEPTH: usize = 512;
 
     #[inline(always)]
