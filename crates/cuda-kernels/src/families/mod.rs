@@ -12,6 +12,7 @@ pub(crate) mod extremes;
 pub mod fourier;
 pub mod gemm;
 pub mod group_norm;
+pub mod grouped;
 pub mod map;
 pub mod nms;
 pub mod norm;

@@ -1,6 +1,8 @@
 //! Products and convolutions of 8-bit matrices, and the quantising around them.
 
-use unstall_cuda_kernels::families::gemm::Gemm;
+use unstall_cuda_kernels::families::{depthwise::Depthwise, gemm::Gemm};
+use unstall_cuda_kernels::launch::Target;
+use unstall_cuda_kernels::listing::Weight;
 use unstall_ir::{
     Binary, Code, Combine, Conv, DType, Dim, Expr, Graph, Kind, Op, Operand, Reduction, Scalar, Tensor, Unary, ValueId,
 };
@@ -8,7 +10,7 @@ use unstall_ir::{
 use crate::few_rows::{check, count};
 use crate::gemm_graphs::image;
 use crate::graphs::{calls, emit, emit_reduction, shape};
-use crate::harness::{Setup, wgmma_rig};
+use crate::harness::{Setup, sample_rig, wgmma_rig};
 use crate::packed::codes;
 
 const E4M3: DType = DType::Code(Code::F8E4M3Fn);
@@ -25,7 +27,7 @@ pub fn quantised(x: Expr, dtype: DType, zero: f64) -> Expr {
 }
 
 /// The codes of an input, over the whole range of integers.
-fn quantise(g: &mut Graph, x: ValueId, dtype: DType) -> ValueId {
+pub fn quantise(g: &mut Graph, x: ValueId, dtype: DType) -> ValueId {
     let zero = if dtype == DType::U8 { 121.0 } else { 0.0 };
     g.map(dtype, g[x].shape.clone(), |g, at| quantised(g.at(x, at) * Expr::number(DType::F32, 140.0), dtype, zero))
 }
@@ -47,35 +49,50 @@ fn finish(g: &mut Graph, dtype: DType, shape: Vec<Dim>, op: Op) {
 }
 
 fn product(dtype: DType, usual: i64) -> Graph {
+    product_of(dtype, usual, [397, 91])
+}
+
+fn product_of(dtype: DType, usual: i64, [depth, columns]: [i64; 2]) -> Graph {
     let mut g = Graph::default();
     let rows = g.dimension("rows", 0, usual, 140);
-    let x = g.input("x", DType::F32, shape![rows, 397]);
-    let (a, b) = (quantise(&mut g, x, dtype), weights(&mut g, dtype, &[397, 91]));
+    let x = g.input("x", DType::F32, shape![rows, depth]);
+    let (a, b) = (quantise(&mut g, x, dtype), weights(&mut g, dtype, &[depth as usize, columns as usize]));
     let a = g.operand(a);
-    finish(&mut g, dtype, shape![rows, 91], Op::MatMul { a, b });
+    finish(&mut g, dtype, shape![rows, columns], Op::MatMul { a, b });
     g
 }
 
-/// A 3x3 layer, whose image of integers is padded with 7.
-fn convolution(dtype: DType, [channels, columns, groups, stride]: [i64; 4]) -> Graph {
-    let mut g = Graph::default();
-    let x = image(&mut g, DType::F32, channels);
-    let x = quantise(&mut g, x, dtype);
-    let (image, filter) = (g.operand(x), [columns, 3, 3, channels / groups].map(|extent| extent as usize));
+/// The shape and the sums of a layer that keeps the size of its image, but for the stride. Integers are padded with 7.
+pub fn convolve(g: &mut Graph, x: ValueId, dtype: DType, [columns, groups, taps, stride]: [i64; 4]) -> (Vec<Dim>, Op) {
+    let x = quantise(g, x, dtype);
+    let (image, channels) = (g.operand(x), g[x].shape[3].max_value());
+    let filter = [columns, taps, taps, channels / groups].map(|extent| extent as usize);
     let side = |axis: usize| (&image.shape[axis] - 1).floor_div(stride) + 1;
     let shape = vec![image.shape[0].clone(), side(1), side(2), columns.into()];
     let conv = Conv {
         image,
         padding: (dtype != E4M3).then(|| Operand { shape: vec![], expr: Expr::number(dtype, 7.0) }),
-        filter: weights(&mut g, dtype, &filter),
+        filter: weights(g, dtype, &filter),
         strides: vec![stride; 2],
         dilations: vec![1; 2],
-        pads: shape![1, 1],
+        pads: shape![taps / 2, taps / 2],
         groups,
         transposed: false,
     };
-    finish(&mut g, dtype, shape, Op::Conv(Box::new(conv)));
+    (shape, Op::Conv(Box::new(conv)))
+}
+
+fn layer(dtype: DType, channels: i64, sizes: [i64; 4]) -> Graph {
+    let mut g = Graph::default();
+    let x = image(&mut g, DType::F32, channels);
+    let (shape, op) = convolve(&mut g, x, dtype, sizes);
+    finish(&mut g, dtype, shape, op);
     g
+}
+
+/// A 3x3 layer.
+pub fn convolution(dtype: DType, [channels, columns, groups, stride]: [i64; 4]) -> Graph {
+    layer(dtype, channels, [columns, groups, 3, stride])
 }
 
 fn images(graph: &Graph) -> Vec<Vec<Tensor>> {
@@ -102,6 +119,42 @@ fn sums_of_integers_are_exact() {
 }
 
 #[test]
+fn short_last_steps_share_their_lines() {
+    // Eight, four and two groups of columns lie in the place of one.
+    for (dtype, usual, sizes, kernel) in [
+        (DType::U8, 100, [10, 300], "mma"),
+        (DType::I8, 3, [157, 330], "gemm_stream"),
+        (DType::I8, 100, [320, 410], "mma"),
+    ] {
+        let graph = product_of(dtype, usual, sizes);
+        let (plan, calls) = (setup().plan(&graph), calls(&graph, ["rows"], &[[usual + 30], [1]]));
+        let listing = setup().listing(&plan, &Target::usual(90).unwrap());
+        let bytes = |weight: &Weight| if let Weight::Packed(packed) = weight { packed.bytes as i64 } else { 0 };
+        let lines = (sizes[0] + 127) / 128 * 128 * sizes[1];
+        assert!((1..lines - 16_000).contains(&listing.weights.iter().map(bytes).sum()), "{sizes:?}");
+        check_on(kernel, dtype, &graph, &calls);
+        if usual > 16 {
+            setup().mma().check(&graph, &calls);
+        }
+    }
+    let graph = product_of(DType::U8, 100, [320, 410]);
+    if let Some(mut rig) = wgmma_rig::<Gemm>(&setup().plan(&graph), "64x32/3h 128x96ap 128x96w 128x64d") {
+        rig.check(&graph, &calls(&graph, ["rows"], &[[140], [1]]), 0.0);
+    }
+}
+
+#[test]
+fn each_channel_takes_four_taps_at_once() {
+    for (dtype, channels, taps, stride) in [(DType::U8, 16, 5, 1), (DType::I8, 8, 7, 2), (DType::I8, 5, 9, 3)] {
+        let graph = layer(dtype, channels, [channels, channels, taps, stride]);
+        check_on("depthwise", dtype, &graph, &images(&graph));
+        if let Some(mut rig) = sample_rig::<Depthwise>(&setup().plan(&graph), 6) {
+            rig.check(&graph, &images(&graph), 0.0);
+        }
+    }
+}
+
+#[test]
 fn sums_of_integers_meet_in_a_gate() {
     let mut g = Graph::default();
     let x = g.input("x", DType::F32, shape![40, 144]);
@@ -115,7 +168,7 @@ fn sums_of_integers_meet_in_a_gate() {
 
 #[test]
 fn convolutions_of_integers_are_padded_with_the_zero_point() {
-    for (dtype, sizes) in [(DType::U8, [40, 44, 1, 1]), (DType::I8, [64, 64, 4, 2])] {
+    for (dtype, sizes) in [(DType::U8, [40, 44, 1, 1]), (DType::I8, [64, 64, 16, 2])] {
         let graph = convolution(dtype, sizes);
         check_on("mma", dtype, &graph, &images(&graph));
     }

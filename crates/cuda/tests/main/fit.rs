@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use rayon::prelude::*;
 use unstall_cuda::tune::{Bench, Way};
 use unstall_cuda_kernels::families::{
-    attention, depthwise::Depthwise, gemm, group_norm::GroupNorm, recurrence::Recurrent,
+    attention, depthwise::Depthwise, gemm, group_norm::GroupNorm, grouped::Grouped, recurrence::Recurrent,
 };
 use unstall_cuda_kernels::fitted::{Constants, trying};
 use unstall_cuda_kernels::launch::{Arg, Memory, Target};
@@ -72,6 +72,8 @@ fn models() -> Vec<(Graph, Vec<i64>, Setup)> {
     let others = others.map(|(dtype, setup)| ((residual_layers(dtype), vec![8, 1, 48]), setup));
     let all = all.map(|model| (model, Setup::fp16())).chain(others);
     let all = all.chain([((heads(DType::F32), vec![128, 384, 1500]), Setup::fp32())]);
+    let grouped = [image_layers::grouped_convolutions(), image_layers::eight_bit_convolutions()];
+    let all = all.chain(grouped.map(|graph| ((graph, vec![1]), Setup::fp16())));
     all.map(|((graph, sizes), setup)| (graph, sizes, setup)).collect()
 }
 
@@ -222,5 +224,6 @@ fn refit() {
     descend::<attention::Heads>(&steps);
     descend::<Depthwise>(&steps);
     descend::<GroupNorm>(&steps);
+    descend::<Grouped>(&steps);
     descend::<Recurrent>(&steps);
 }

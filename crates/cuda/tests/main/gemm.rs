@@ -259,7 +259,7 @@ fn groups_are_joined_in_bands() {
     // Whole bands, a short last band, one band for all, and a band for each group.
     for (channels, groups, columns, windows, transposed) in [
         (64, 16, 64, [same(), same()], false),
-        (48, 3, 48, [strided(), same()], false),
+        (48, 4, 48, [strided(), same()], false),
         (72, 6, 144, [point(), point()], false),
         (24, 4, 20, [same(), strided()], false),
         (16, 2, 128, [strided(), strided()], true),

@@ -99,7 +99,8 @@ pub fn compile_everywhere(listing: impl Fn(&Target) -> Listing) {
 pub fn listing_of<F: Family>(plan: &Arc<Plan>, target: &Target, names: &str) -> Listing {
     let Classes { classes, measures } = Listing::classes(plan);
     let class = |name: &str| {
-        let (mut found, is_it) = (false, |own: &F| format!("{own:?}").replace(' ', "").contains(&format!("({name})")));
+        let (mut found, is_it) =
+            (false, |own: &F| format!("({own:?})").replace(' ', "").contains(&format!("({name})")));
         let prefer =
             |step: Step| F::candidates(step).into_iter().find(is_it).map(Choice::new).inspect(|_| found = true);
         let kernels = Kernels::choose(plan, target, &classes[0].typical, prefer).unwrap();

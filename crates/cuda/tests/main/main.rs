@@ -15,6 +15,7 @@ mod gemm;
 mod gemm_graphs;
 mod generated;
 mod graphs;
+mod grouped;
 mod harness;
 mod image_layers;
 mod large;

@@ -1,13 +1,16 @@
 //! Any convolution without tensor cores: as a product over gathered windows or, if its groups are small, as a reduction.
 
-use std::sync::Arc;
+mod filter;
+mod plane;
 
-use unstall_ir::{Combine, Conv, DType, Dim, Expr, Op, Operand, Reduction, Tensor};
+pub(super) use filter::{Filter, outputs_last};
+pub(super) use plane::{Axis, MAX_TAPS, Plane};
+use unstall_ir::{Combine, Conv, Dim, Expr, Op, Operand, Reduction};
 
 use super::product::{Product, widened};
 use super::reduce;
 use crate::emit::{Emitter, Points};
-use crate::launch::{Launch, Packed};
+use crate::launch::Launch;
 use crate::{Entry, Error, Family, Kind, Step, sole};
 
 /// Groups with fewer outputs would leave most of a product's narrowest tile empty.
@@ -132,33 +135,4 @@ fn direct(step: Step, conv: &Conv, outputs: &Dim) -> Launch {
         source(conv, &axes[0], &axes[1..last], &axes[last + 1..], channel) * filter.substitute(&axes[last..])
     });
     reduce::launch(step, io, "conv", Reduction::Combine(Combine::Sum), &input)
-}
-
-/// A constant filter, repacked with its output channels adjacent, as `dtype`.
-pub fn outputs_last(step: Step, io: &mut Emitter, filter: &Operand, dtype: DType) -> Option<Expr> {
-    let (graph, view) = (&step.plan.graph, filter.view()?);
-    let weights = graph[view.value].constant.clone()?;
-    if step.node().exprs().flat_map(Expr::reads).filter(|&value| value == view.value).count() > 1 {
-        return None;
-    }
-    let numbers = |dims: &[Dim]| dims.iter().map(Dim::as_const).collect::<Option<Vec<i64>>>();
-    let (mut extents, mut strides, start) = (numbers(&filter.shape)?, numbers(&view.strides)?, view.offset.as_const()?);
-    extents.rotate_left(1);
-    strides.rotate_left(1);
-    let key = format!("{:?} at {start} as {dtype}{extents:?} by {strides:?}", view.value);
-    let bytes = extents.iter().product::<i64>() as u64 * dtype.size() as u64;
-    let pack = move || {
-        let element = |position: usize| {
-            let digits = extents.iter().zip(&strides).rev();
-            let step = |(left, at), (extent, stride): (&i64, &i64)| (left / extent, at + left % extent * stride);
-            let weight = weights.get(digits.fold((position as i64, start), step).1 as usize);
-            weight.cast(weights.dtype().computed(), dtype.computed())
-        };
-        Tensor::from_fn(dtype, vec![extents.iter().product::<i64>() as usize], element).bytes().to_vec()
-    };
-    io.repack(view.value, dtype, Packed { key, bytes, pack: Arc::new(pack) });
-    let (mut axes, mut shape) = (Dim::axes(&filter.shape), filter.shape.clone());
-    axes.rotate_left(1);
-    shape.rotate_left(1);
-    Some(Expr::load(view.value, dtype, Dim::flatten(&axes, &shape), None))
 }

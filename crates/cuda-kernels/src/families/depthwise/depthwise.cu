@@ -1,39 +1,55 @@
-// A convolution of a channels-last image in which each output channel has one input channel. Sums are f32.
+// A convolution of a channels-last image in which each output channel has one input channel.
 //
 // A thread owns WIDTH channels of a tile of TILE_Y x TILE_X outputs, which lie a dilation apart, so that their windows
 // overlap. It loads each input of the tile once, and neighbouring threads take neighbouring channels.
 //
-// 8-bit integers are multiplied as floats too, less the code that pads them. Their sums start from WHOLE, beside which
-// every one is exact and lies in the low bits.
+// Floats are summed in f32. Of CODES, one instruction multiplies four taps of a line, so the bytes of each channel are
+// gathered from four pixels into a word. Their weights are such words too: `io.quads[tap_y][quad][channel]`.
 
 constexpr int SPAN_Y = (TILE_Y - 1) * STRIDE_Y + TAPS_Y, SPAN_X = (TILE_X - 1) * STRIDE_X + TAPS_X;
 // A tile of one line uses each weight once, so a large filter need not be written out.
 constexpr int LINES_UNROLLED = TILE_Y > 1 || TAPS_Y * TAPS_X <= 49 ? SPAN_Y : 1;
 
 typedef Raw<Stored, WIDTH> Line[SPAN_X];
-constexpr bool CODES = sizeof(Stored) == 1;
-constexpr f32 WHOLE = 3 << 22;
+
+#if CODES
+typedef Pack<i32, WIDTH> Sums[TILE_X];
+constexpr int QUADS = ceil_div(TAPS_X, 4);
+
+// Channel `j` of the four pixels from `x`. Past the line it has any bytes.
+DEVICE u32 quad_at(const Line& line, int x, int j) {
+    const auto word = [&](int at) { return line[lesser(at, SPAN_X - 1)].words[j / 4]; };
+    // Two channels of two pixels, which the other channel's quad has too.
+    const auto two = [&](int at) { return __byte_perm(word(at), word(at + 1), j % 4 < 2 ? 0x5140 : 0x7362); };
+    const auto four = [&](int at) { return __byte_perm(two(at), two(at + 2), j % 2 == 0 ? 0x5410 : 0x7632); };
+    if (x % 2 == 0) return four(x);
+    const int first = x / 4 * 4;
+    return __byte_perm(four(first), first + 4 < SPAN_X ? four(first + 4) : 0, 0x3210 + x % 4 * 0x1111);
+}
+
+DEVICE void add_line(const Io& io, const Line& line, int tap_y, i32 channel, Sums& sums) {
+    EACH(quad, QUADS) {
+        const auto weights = load<WIDTH, true, CACHED_AS_CONSTANT>(io.quads + (tap_y * QUADS + quad) * CHANNELS + channel);
+        EACH(x, TILE_X) EACH(j, WIDTH) {
+            const u32 codes = quad_at(line, x * STRIDE_X + 4 * quad, j);
+            if constexpr (same<Stored, u8>) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sums[x][j]) : "r"(codes), "r"(weights[j]));
+            else sums[x][j] = __dp4a(i32(codes), i32(weights[j]), sums[x][j]);
+        }
+    }
+}
+#else
+typedef Pack<f32, WIDTH> Sums[TILE_X];
+
+DEVICE void add_line(const Io& io, const Line& line, int tap_y, i32 channel, Sums& sums) {
+    EACH(tap_x, TAPS_X) {
+        const auto weight = io.weight(tap_y, tap_x, channel);
+        EACH(x, TILE_X) EACH(j, WIDTH) sums[x][j] = fmaf(line[x * STRIDE_X + tap_x][j], weight[j], sums[x][j]);
+    }
+}
+#endif
 
 DEVICE void fill(Line& line, i32 padding) {
     EACH(x, SPAN_X) EACH(i, (Raw<Stored, WIDTH>::WORDS)) line[x].words[i] = u8(padding) * 0x01010101u;
-}
-
-// A byte becomes the mantissa of a float, which spares the slow unit that converts.
-DEVICE f32 input_of(const Raw<Stored, WIDTH>& raw, int j, i32 padding) {
-    if constexpr (!CODES) return raw[j];
-    constexpr u32 FLIP = same<Stored, i8> ? 0x80 : 0;
-    const u32 bits = __byte_perm(raw.words[j / 4] ^ FLIP * 0x01010101u, 0x4b000000, 0x7440 + j % 4);
-    return __uint_as_float(bits) - f32((1 << 23) + i32(FLIP) + padding);
-}
-
-template <class Sums> DEVICE auto results_of(const Sums& sums) {
-    if constexpr (CODES) {
-        Pack<i32, WIDTH> whole;
-        EACH(j, WIDTH) whole[j] = __float_as_int(sums[j]) - __float_as_int(WHOLE);
-        return whole;
-    } else {
-        return sums;
-    }
 }
 
 // The first output of a tile along an axis.
@@ -57,12 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
         const Stored* const corner = io.image + (io.offset + i64(picture) * io.picture_stride + channel) +
                                      (i64(top) * io.line_stride + i64(left) * io.pixel_stride);
 
-        Pack<f32, WIDTH> sums[TILE_Y][TILE_X] = {};
-        if constexpr (CODES) EACH(j, WIDTH) {
-            f32 start = WHOLE;
-            if (padding != 0) EACH(y, TAPS_Y) EACH(x, TAPS_X) start += padding * io.weight(y, x, channel)[j];
-            EACH(y, TILE_Y) EACH(x, TILE_X) sums[y][x][j] = start;
-        }
+        Sums sums[TILE_Y] = {};
 #pragma unroll LINES_UNROLLED
         for (int line = 0; line < SPAN_Y; ++line) {
             const Stored* const pixels = corner + i64(line * DILATION_Y) * io.line_stride;
@@ -75,14 +86,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
             }
             EACH(y, TILE_Y) {
                 const int tap_y = line - y * STRIDE_Y;
-                if (tap_y < 0 || tap_y >= TAPS_Y) continue;
-                EACH(tap_x, TAPS_X) {
-                    const auto weight = io.weight(tap_y, tap_x, channel);
-                    EACH(x, TILE_X) EACH(j, WIDTH) {
-                        const f32 input = input_of(inputs[x * STRIDE_X + tap_x], j, padding);
-                        sums[y][x][j] = fmaf(input, weight[j], sums[y][x][j]);
-                    }
-                }
+                if (tap_y >= 0 && tap_y < TAPS_Y) add_line(io, inputs, tap_y, channel, sums[y]);
             }
         }
         const auto shared_weights = io.store_weights(0, 0, 0, channel);
@@ -97,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise(PARAME
                 const i32 at_x = first_x + x * DILATION_X;
                 if (at_x >= io.width) break;
                 const auto weights = SHARES_WEIGHTS ? shared_weights : io.store_weights(picture, at_y, at_x, channel);
-                io.store_with(picture, at_y, at_x, channel, results_of(sums[y][x]), weights, loads[x]);
+                io.store_with(picture, at_y, at_x, channel, sums[y][x], weights, loads[x]);
             }
         }
     }

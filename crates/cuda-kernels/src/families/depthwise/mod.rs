@@ -1,17 +1,17 @@
 //! Convolutions in one or two dimensions that filter each channel by itself.
 
-use unstall_ir::{Conv, DType, Dim, Expr, Graph, Kind as Part, Node, Op, PackedMatrix, View};
-use unstall_rewrite::{Format, Place};
+use unstall_ir::{Conv, DType, Dim, Graph, Node, Op, PackedMatrix};
+use unstall_rewrite::Format;
 
-use super::convolution::outputs_last;
+use super::convolution::{Axis, Filter, MAX_TAPS, Plane, outputs_last};
 use crate::emit::{Emitter, Points, constants, index_of};
 use crate::fitted::fitted;
-use crate::launch::Launch;
+use crate::launch::{Arg, Launch, Memory};
 use crate::{Entry, Error, Family, Kind, Step};
 
 const THREADS: i64 = 128;
-const MAX_TAPS: i64 = 128;
-const MAX_EXTENT: i64 = 3 << 29;
+/// The taps of 8-bit integers that one instruction multiplies.
+const QUAD: i64 = 4;
 /// Limits on a thread's registers and on its straight-line code.
 const MAX_REGISTERS: i64 = 200;
 const MAX_INSTRUCTIONS: i64 = 5000;
@@ -24,16 +24,11 @@ constants! {
         backwards: bool,
         /// Blocks on a multiprocessor.
         resident: i64,
-        /// Whether the constants of the epilogue are the same at every pixel.
-        shares_weights: bool,
         tile_y: i64,
         tile_x: i64,
-        taps_y: i64,
-        taps_x: i64,
-        stride_y: i64,
-        stride_x: i64,
-        dilation_y: i64,
-        dilation_x: i64,
+        /// Whether the image and the filter are 8-bit integers.
+        codes: bool,
+        channels: i64,
     }
 }
 
@@ -46,34 +41,18 @@ pub struct Depthwise {
     pub width: i64,
 }
 
-#[derive(Clone)]
-struct Axis {
-    input: Dim,
-    output: Dim,
-    pad: Dim,
-    /// Of the image in memory.
-    pitch: Dim,
-    taps: i64,
-    stride: i64,
-    dilation: i64,
+fn tiles(axis: &Axis, tile: i64) -> Dim {
+    axis.output.ceil_div(tile * axis.dilation) * axis.dilation
 }
 
-impl Axis {
-    fn tiles(&self, tile: i64) -> Dim {
-        self.output.ceil_div(tile * self.dilation) * self.dilation
-    }
-
-    fn span(&self, tile: i64) -> i64 {
-        (tile - 1) * self.stride + self.taps
-    }
+fn span(axis: &Axis, tile: i64) -> i64 {
+    (tile - 1) * axis.stride + axis.taps
 }
 
 struct Problem<'a> {
-    step: Step<'a>,
-    conv: &'a Conv,
-    image: View,
-    /// A signal is an image of one line.
-    axes: [Axis; 2],
+    plane: Plane<'a>,
+    /// The filter, if it multiplies integers.
+    codes: Option<Filter>,
 }
 
 fn is_alone(node: &Node, conv: &Conv) -> bool {
@@ -81,77 +60,58 @@ fn is_alone(node: &Node, conv: &Conv) -> bool {
     conv.groups > 1 && node.shape[last].is(conv.groups) && conv.filter.shape[last].is(1) && !conv.transposed
 }
 
-/// Whether the image is of integers, whose sums stay below 2^22.
-fn sums_exactly(conv: &Conv, dtype: DType) -> bool {
-    matches!(dtype, DType::U8 | DType::I8) && Dim::product(&conv.filter.shape[1..]).max_value() <= MAX_TAPS
+fn is_byte(dtype: DType) -> bool {
+    matches!(dtype, DType::U8 | DType::I8)
 }
 
 impl<'a> Problem<'a> {
     fn of(step: Step<'a>) -> Option<Self> {
-        let (node, Op::Conv(conv)) = (step.node(), &step.node().op) else { return None };
-        let (image, last) = (conv.image.view()?, node.shape.len() - 1);
-        let axis = |axis: usize| {
-            let (input, output) = (conv.image.shape[axis + 1].clone(), node.shape[axis + 1].clone());
-            let (pad, pitch) = (conv.pads[axis].clone(), image.strides[axis + 1].clone());
-            let (taps, stride, dilation) =
-                (conv.filter.shape[axis + 1].as_const()?, conv.strides[axis], conv.dilations[axis]);
-            // The kernel counts along an axis in 32 bits.
-            let small = [&input, &(&output * stride), &pad]
-                .iter()
-                .all(|size| size.max_value().max(-size.min_value()) < MAX_EXTENT);
-            let fits = small && (1..=MAX_TAPS).contains(&taps) && stride <= 8 && dilation <= 1 << 16;
-            fits.then_some(Axis { input, output, pad, pitch, taps, stride, dilation })
+        let (graph, plane) = (&step.plan.graph, Plane::of(step).filter(|own| is_alone(step.node(), own.conv))?);
+        let codes = match graph.factor_type(&plane.conv.image) {
+            DType::F32 => None,
+            dtype => Some(
+                Filter::of(graph, &plane.conv.filter)
+                    .filter(|own| is_byte(dtype) && own.tensor.dtype() == DType::I8)?,
+            ),
         };
-        let line =
-            Axis { input: 1.into(), output: 1.into(), pad: 0.into(), pitch: 0.into(), taps: 1, stride: 1, dilation: 1 };
-        let axes = match last {
-            2 => [line, axis(0)?],
-            3 => [axis(0)?, axis(1)?],
-            _ => return None,
-        };
-        let dtype = step.plan.graph.factor_type(&conv.image);
-        let suits =
-            is_alone(node, conv) && image.strides[last].is(1) && (dtype == DType::F32 || sums_exactly(conv, dtype));
-        suits.then_some(Self { step, conv, image, axes })
-    }
-
-    fn stored(&self) -> DType {
-        self.step.plan.graph[self.image.value].dtype
+        Some(Self { plane, codes })
     }
 
     /// Whether every pack of so many channels is aligned.
     fn allows(&self, width: i64) -> bool {
-        let is_callers = matches!(self.step.plan.places[self.image.value.index()], Place::Input(_) | Place::Output(_));
-        let (_, strides) = self.image.strides.split_last().expect("an image has channels");
-        let aligned = strides.iter().chain([&self.image.offset]).all(|size| size.is_multiple_of(width));
+        let plane = &self.plane;
         width == 1
-            || !is_callers && aligned && self.conv.groups % width == 0 && width * self.stored().size() as i64 <= 16
+            || plane.is_aligned(width) && plane.conv.groups % width == 0 && width * plane.stored().size() as i64 <= 16
     }
 
     fn items(&self, own: Depthwise) -> Dim {
-        &self.step.node().shape[0]
-            * self.axes[0].tiles(own.tile[0])
-            * self.axes[1].tiles(own.tile[1])
-            * (self.conv.groups / own.width)
+        let Plane { step, conv, axes: [y, x], .. } = &self.plane;
+        &step.node().shape[0] * tiles(y, own.tile[0]) * tiles(x, own.tile[1]) * (conv.groups / own.width)
+    }
+
+    /// The multiplications for one line of taps.
+    fn products(&self) -> i64 {
+        let taps = self.plane.axes[1].taps;
+        if self.codes.is_some() { (taps - 1) / QUAD + 1 } else { taps }
     }
 
     /// The sums, two lines of inputs, the weights that several lines of outputs share, and addresses.
     fn registers(&self, Depthwise { tile: [height, length], width }: Depthwise) -> i64 {
-        let [y, x] = &self.axes;
-        let weights = if height > 1 { ((height - 1) * y.stride + 1).min(y.taps) * x.taps } else { 2 };
-        width * (height * length + 3 * x.span(length) / 2 + weights) + 24
+        let [y, x] = &self.plane.axes;
+        let weights = if height > 1 { ((height - 1) * y.stride + 1).min(y.taps) * self.products() } else { 2 };
+        let inputs = if self.codes.is_some() { span(x, length) } else { 3 * span(x, length) / 2 };
+        width * (height * length + inputs + weights) + 24
     }
 
     fn inputs(&self, own: Depthwise) -> i64 {
-        self.axes[0].span(own.tile[0]) * self.axes[1].span(own.tile[1])
+        span(&self.plane.axes[0], own.tile[0]) * span(&self.plane.axes[1], own.tile[1])
     }
 
     fn instructions(&self, own: Depthwise) -> i64 {
-        let (taps, outputs) = (self.axes[0].taps * self.axes[1].taps, own.tile[0] * own.tile[1]);
-        let mut epilogue = 0;
-        self.step.node().stores.iter().for_each(|store| store.expr.visit(&mut |_| epilogue += 1));
-        let each_input = 3 + own.width * (2 / self.stored().size() as i64);
-        60 + outputs * (8 + own.width * (taps + epilogue)) + self.inputs(own) * each_input + 2 * taps
+        let (products, outputs) = (self.plane.axes[0].taps * self.products(), own.tile[0] * own.tile[1]);
+        let each_input = 3 + if self.plane.stored().size() <= 2 { own.width } else { 0 };
+        let each_output = 8 + own.width * (products + self.plane.epilogue_parts());
+        60 + outputs * each_output + self.inputs(own) * each_input + 2 * products
     }
 
     fn resident(&self, own: Depthwise) -> i64 {
@@ -165,7 +125,8 @@ impl Family for Depthwise {
 
     fn format(graph: &Graph, node: &Node, dtype: DType) -> Option<Format> {
         let Op::Conv(conv) = &node.op else { return None };
-        (is_alone(node, conv) && sums_exactly(conv, dtype) && node.shape.len() <= 4).then_some(())?;
+        let is_small = node.shape.len() <= 4 && Dim::product(&conv.filter.shape[1..]).max_value() <= MAX_TAPS;
+        (is_alone(node, conv) && is_byte(dtype) && is_small).then_some(())?;
         // Any other zero point would cost a pass for the sums of the windows.
         let weights = PackedMatrix::of(graph, node);
         let middle = |weights: &PackedMatrix| if weights.dtype() == DType::U8 { 128.0 } else { 0.0 };
@@ -180,8 +141,8 @@ impl Family for Depthwise {
         };
         let mut all = Vec::new();
         for width in [1, 2, 4, 8].into_iter().filter(|&width| problem.allows(width)) {
-            for height in sizes(&problem.axes[0], &[1, 2, 4, 7]) {
-                for length in sizes(&problem.axes[1], &[1, 2, 4, 7, 8]) {
+            for height in sizes(&problem.plane.axes[0], &[1, 2, 4, 7]) {
+                for length in sizes(&problem.plane.axes[1], &[1, 2, 4, 7, 8]) {
                     all.push(Self { tile: [height, length], width });
                 }
             }
@@ -206,72 +167,47 @@ impl Family for Depthwise {
             let arithmetic = threads * instructions * (1.0 + excess / fitted("depthwise long code", 5000.0))
                 / fitted("depthwise instructions", 190.0);
             // A load of fewer than four bytes a thread takes as long as one of four.
-            let bytes =
-                (own.width * problem.stored().size() as i64).max(4) * (problem.inputs(own) + own.tile[0] * own.tile[1]);
+            let bytes = (own.width * problem.plane.stored().size() as i64).max(4)
+                * (problem.inputs(own) + own.tile[0] * own.tile[1]);
             let waves = (blocks / problem.resident(own) as f64).ceil();
-            let waits = waves * fitted("depthwise wait for a line", 150.0) * problem.axes[0].span(own.tile[0]) as f64;
+            let waits =
+                waves * fitted("depthwise wait for a line", 150.0) * span(&problem.plane.axes[0], own.tile[0]) as f64;
             arithmetic.hypot(threads * bytes as f64 / fitted("depthwise bytes from the cache", 90.0)) + waits
         };
         candidates.iter().map(time).collect()
     }
 
     fn emit(&self, step: Step) -> Result<Vec<Launch>, Error> {
-        let (node, problem) = (step.node(), Problem::of(step).expect("it was a candidate"));
-        let (Problem { conv, image, axes: [y, x], .. }, &Self { tile, width }) = (&problem, self);
-        let (last, items) = (node.shape.len() - 1, problem.items(*self));
-        let varies = |part: &unstall_ir::Expr| {
-            matches!(part.kind(), Part::Load { value, .. } if step.plan.places[value.index()] == Place::Weight)
-                && part.axis_mask() & ((1 << last) - 1) != 0
-        };
-        let mut io = Emitter::new(step);
-        let filter =
-            outputs_last(step, &mut io, &conv.filter, DType::F32).unwrap_or_else(|| conv.filter.expr.cast(DType::F32));
+        let (problem, mut io) = (Problem::of(step).expect("it was a candidate"), Emitter::new(step));
+        let (Problem { plane, codes }, &Self { tile, width }) = (&problem, self);
+        let (Plane { conv, axes: [y, x], .. }, last, items) =
+            (plane, step.node().shape.len() - 1, problem.items(*self));
         io.constants(Constants {
-            stored: problem.stored(),
+            stored: plane.stored(),
             index: index_of(&items),
             width,
             backwards: step.runs_backwards(),
             resident: problem.resident(*self),
-            shares_weights: !node.stores.iter().any(|store| store.expr.any(varies)),
             tile_y: tile[0],
             tile_x: tile[1],
-            taps_y: y.taps,
-            taps_x: x.taps,
-            stride_y: y.stride,
-            stride_x: x.stride,
-            dilation_y: y.dilation,
-            dilation_x: x.dilation,
+            codes: codes.is_some(),
+            channels: conv.groups,
         });
-        io.pointer("image", image.value);
-        let padding = conv.padding.as_ref().map_or(Expr::number(DType::I32, 0.0), |own| own.expr.cast(DType::I32));
-        io.operand("padding", &padding, &Points::own(&[]), 1);
-        for (name, size) in [("items", &items), ("offset", &image.offset), ("picture_stride", &image.strides[0])] {
-            io.size(name, size);
+        if let Some(filter) = codes {
+            let [quad, tap] = filter.runs(last - 1, QUAD);
+            let order = (1..last - 1).map(|line| filter.all(line)).chain([quad, filter.all(0), tap]).collect();
+            io.argument("const u32*", "quads", Arg::Address(Memory::Packed(filter.packed(DType::I8, order))));
+        } else {
+            let packed = outputs_last(step, &mut io, &conv.filter, DType::F32);
+            let filter = packed.unwrap_or_else(|| conv.filter.expr.cast(DType::F32));
+            let points = Points::merged(&conv.filter.shape, [1..last - 1, last - 1..last, 0..1]);
+            io.operand("weight", &filter, &points, width as usize);
         }
-        let names =
-            [["input_height", "height", "pad_y", "line_stride"], ["input_width", "width", "pad_x", "pixel_stride"]];
-        for (names, axis) in names.into_iter().zip([y, x]) {
-            names
-                .into_iter()
-                .zip([&axis.input, &axis.output, &axis.pad, &axis.pitch])
-                .for_each(|(name, size)| io.size(name, size));
-        }
+        plane.emit(&mut io, width as usize);
+        io.size("items", &items);
         io.divider("by_packs", &(conv.groups / width).into(), &items);
-        io.divider("by_tiles_across", &x.tiles(tile[1]), &items);
-        io.divider("by_tiles_down", &y.tiles(tile[0]), &items);
-        let (lines, pixels) = (1..last - 1, last - 1..last);
-        io.operand(
-            "weight",
-            &filter,
-            &Points::merged(&conv.filter.shape, [lines.clone(), pixels.clone(), 0..1]),
-            width as usize,
-        );
-        io.stores(
-            "store",
-            &node.stores,
-            &Points::merged(&node.shape, [0..1, lines, pixels, last..last + 1]),
-            width as usize,
-        );
+        io.divider("by_tiles_across", &tiles(x, tile[1]), &items);
+        io.divider("by_tiles_down", &tiles(y, tile[0]), &items);
         let (max_blocks, detail) = (step.grid(&items.ceil_div(THREADS)), format!("{}x{}x{width}", tile[0], tile[1]));
         Ok(vec![Launch { max_blocks, detail, ..io.finish("depthwise.cu", "depthwise", THREADS as u32) }])
     }

@@ -177,6 +177,13 @@ constexpr int RECORD = RECORD_COLUMNS * LINES_EACH * LINE;
 // The chunks of one step of so many columns, a multiple of RECORD_COLUMNS.
 DEVICE constexpr u32 chunks_of(u32 columns) { return columns / RECORD_COLUMNS * RECORD; }
 
+// The last step of a matrix of integers may fill only one in SHARERS of its lines' chunks. That many groups of columns
+// then lie in each other's gaps, each starting so many lines later that the swizzle keeps them apart. What a tile gets
+// of the others is multiplied by zeros. This gives the chunks by which a group has moved.
+template <int SHARERS> DEVICE int tail_shift(u32 group) {
+    return int(group / SHARERS - group) * int(chunks_of(PERMUTED_COLUMNS)) + int(group % SHARERS) * (8 / SHARERS * LINE);
+}
+
 // What the sums are still to be multiplied by.
 DEVICE f32 gain_of(const Chunk* weights, u32 steps, u32 columns) {
     const u32 padded = ceil_div(columns, PERMUTED_COLUMNS) * PERMUTED_COLUMNS;

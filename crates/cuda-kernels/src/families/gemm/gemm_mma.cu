@@ -31,13 +31,14 @@ struct Corner {
 struct Loader {
     Gatherer<THREADS> gatherer;
     const Chunk* weights;
-    u32 chunks;
+    u32 chunks, first_group;
 
     static DEVICE int steps(const Io&) { return STEPS; }
     DEVICE void move_to(const Io& io, Corner corner) {
         gatherer.move_to(io, corner.row, io.rows, corner.column);
         weights = io.weights + chunks_of(corner.column) + threadIdx.x,
         chunks = chunks_of(PADDED_COLUMNS - corner.column);
+        first_group = corner.column / GROUP;
     }
     DEVICE void load_a(const Io& io, Stage& stage, int step) const { gatherer.load(io, stage.a, step); }
     // What lies past the last column is left as it is: no sum of it is stored.
@@ -47,7 +48,8 @@ struct Loader {
         EACH(turn, TURNS) {
             const u32 i = turn * THREADS + threadIdx.x;
             if (2 * turn / TURNS != half || ((turn + 1) * THREADS > ALL && i >= ALL)) continue;
-            if (WHOLE_TILES || i < chunks) copy_chunk(shared_address(stage.b + i), from + turn * THREADS, 16);
+            const int shift = step == STEPS - 1 ? tail_shift<Io::tail_sharers>(first_group + i / chunks_of(GROUP)) : 0;
+            if (WHOLE_TILES || i < chunks) copy_chunk(shared_address(stage.b + i), from + turn * THREADS + shift, 16);
         }
     }
 };

@@ -195,13 +195,18 @@ struct Block {
             io.weights + u64(first_step + step) * SHIFTS * chunks_of(PADDED_COLUMNS) + chunks_of(column);
         Barrier& full = s.weights_barrier(stage);
         full.arrive_expecting(SHIFTS * chunks * 16);
-        EACH(i, SHIFTS) {
-            Chunk* to = s.weights(stage, i);
+        const auto copy = [&](Chunk* to, const Chunk* from, u32 chunks) {
             const u32 share = chunks / SHARES, own = sharer * share;
             if constexpr (SHARES == 1) bulk_load(to, from, chunks * 16, full);
             else bulk_load_for_all<SHARES>(to + own, from + own, share * 16, full);
-            from += chunks_of(PADDED_COLUMNS);
+        };
+        if (Io::tail_sharers > 1 && first_step + step == STEPS - 1) {
+            ROLLED for (u32 at = 0, group = column / GROUP; at < chunks; at += chunks_of(GROUP), ++group) {
+                copy(s.weights(stage, 0) + at, from + at + tail_shift<Io::tail_sharers>(group), chunks_of(GROUP));
+            }
+            return;
         }
+        EACH(i, SHIFTS) copy(s.weights(stage, i), from + i * chunks_of(PADDED_COLUMNS), chunks);
     }
 
     DEVICE void start() const {

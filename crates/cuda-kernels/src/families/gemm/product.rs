@@ -13,6 +13,7 @@ use super::{CHUNK_BYTES, MOST};
 use crate::Step;
 use crate::device::{Multiplied, rows_map};
 use crate::emit::Points;
+use crate::families::grouped;
 use crate::launch::TensorMap;
 
 /// A spatial axis of a convolution.
@@ -78,7 +79,7 @@ impl Product {
                 let of = |b: &Operand| Self::of_matrices(step, element, [a, b], false);
                 Self::gated(step, b, of).or_else(|| of(b))?
             }
-            Op::Conv(conv) if !conv.strides.is_empty() => Self::of_conv(step, conv)?,
+            Op::Conv(conv) if !conv.strides.is_empty() && !grouped::takes(step) => Self::of_conv(step, conv)?,
             _ => return None,
         };
         Self::if_addressable(product, step)

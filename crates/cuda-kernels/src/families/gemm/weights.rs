@@ -15,7 +15,12 @@ use super::parts::{Parts, round_to_tf32};
 use super::{CHUNK_BYTES, GROUP, LINE_BYTES, MOST};
 use crate::Step;
 use crate::emit::Emitter;
+use crate::families::power_of_two;
 use crate::launch::{Arg, Memory, Packed};
+
+/// A last step is shared only to save this much, since it is then loaded in more pieces.
+const LEAST_SAVED_BYTES: i64 = 24 << 10;
+const GROUP_BYTES: i64 = GROUP * LINE_BYTES;
 
 /// How the kernels find weights.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +55,8 @@ pub struct Weights {
     /// More weights, whose columns count after these.
     partner: Option<Box<Weights>>,
     layout: Layout,
+    /// Whether A reads as zeros past the depth, and anything times those is zero.
+    may_share: bool,
     /// What records are made from.
     codes: Option<PackedMatrix>,
     pub parts: Option<Parts>,
@@ -103,6 +110,7 @@ impl Weights {
             apart: None,
             partner: None,
             layout: Layout::Lines,
+            may_share: false,
             codes: None,
             parts: None,
         })
@@ -115,6 +123,7 @@ impl Weights {
         let depth_axis = (b.shape[last - 1].as_const()?, view.strides[last - 1].as_const()?);
         view.strides[..last - 1].iter().all(|stride| stride.is(0)).then_some(())?;
         let mut own = Self::new(step, dtype, &view, (&b.shape[last], &view.strides[last]), &[depth_axis])?;
+        own.may_share = dtype.is_integer();
         if own.tensor.encoding().is_some() && (exact || dtype.is_narrow()) {
             let node = Node { op: Op::MatMul { a: a.clone(), b: b.clone() }, ..step.node().clone() };
             own.codes = PackedMatrix::of(&step.plan.graph, &node);
@@ -146,6 +155,7 @@ impl Weights {
 
     /// `io.weights`, and what kernels without tensor cores need to find a column. Each name ends in `suffix`.
     pub fn emit_address(&self, io: &mut Emitter, suffix: &str) {
+        io.size(&format!("tail_sharers{suffix}"), &self.tail_sharers().into());
         if self.layout != Layout::Lines {
             io.size(&format!("apart{suffix}"), &self.apart.unwrap_or(0).into());
         }
@@ -270,8 +280,23 @@ impl Weights {
         self.coding().map_or(LINE_BYTES << u8::from(self.parts.is_some()), Coding::bytes)
     }
 
+    /// The groups of columns whose last steps lie in each other's gaps: see `tail_shift` in `gemm_codes.cuh`.
+    fn tail_sharers(&self) -> i64 {
+        let line = LINE_BYTES / CHUNK_BYTES;
+        let sharers = line / power_of_two((self.chunks() - 1) % line + 1);
+        let saved = self.padded_columns() * (LINE_BYTES - LINE_BYTES / sharers);
+        if self.may_share && saved >= LEAST_SAVED_BYTES { sharers } else { 1 }
+    }
+
+    /// Where a group's lines start in the last step.
+    fn tail_start(&self, group: i64) -> i64 {
+        let sharers = self.tail_sharers();
+        group / sharers * GROUP_BYTES + group % sharers * 8 / sharers * LINE_BYTES
+    }
+
     pub fn bytes(&self) -> i64 {
-        self.steps() * self.padded_columns() * self.column_bytes()
+        let last = self.padded_columns() / GROUP - 1;
+        self.steps() * self.padded_columns() * self.column_bytes() - (last * GROUP_BYTES - self.tail_start(last))
     }
 
     pub fn packed(&self) -> Packed {
@@ -279,8 +304,9 @@ impl Weights {
         let partner = (self.apart, self.partner.as_ref().map(|partner| (partner.value.0, partner.offset)));
         let kind = if self.coding().is_some() { "records" } else { self.parts.map_or("lines", |_| "parts") };
         let key = format!(
-            "{kind} {} {dtype} {offset} {columns} {column_stride} {phases:?} {depth_axes:?} {turns:?} {band:?} {partner:?}",
-            value.0
+            "{kind} {} {dtype} {offset} {columns} {column_stride} {phases:?} {depth_axes:?} {turns:?} {band:?} {partner:?} {}",
+            value.0,
+            self.tail_sharers()
         );
         let weights = self.clone();
         let bytes = self.bytes() + if self.coding().is_some() { CHUNK_BYTES } else { 0 };
@@ -302,9 +328,22 @@ impl Weights {
             (DType::F32, _) => self.pack_with::<f32, f32>(|from, to| {
                 to.iter_mut().zip(from).for_each(|(to, &from)| *to = round_to_tf32(from));
             }),
-            (own, _) if own.size() == 1 => self.pack_with::<u8, u8>(|from, to| to.copy_from_slice(from)),
+            (own, _) if own.size() == 1 => {
+                self.share_tail(self.pack_with::<u8, u8>(|from, to| to.copy_from_slice(from)))
+            }
             _ => self.pack_with::<u16, u16>(|from, to| to.copy_from_slice(from)),
         }
+    }
+
+    /// Lays the groups of the last step over each other. Their gaps are zeros until then.
+    fn share_tail(&self, mut packed: Vec<u8>) -> Vec<u8> {
+        let whole = ((self.steps() - 1) * self.padded_columns() * LINE_BYTES) as usize;
+        let tail = packed.split_off(whole);
+        packed.resize(self.bytes() as usize, 0);
+        for (group, lines) in (0..).zip(tail.chunks(GROUP_BYTES as usize)) {
+            packed[whole + self.tail_start(group) as usize..].iter_mut().zip(lines).for_each(|(to, own)| *to |= own);
+        }
+        packed
     }
 
     /// Where each position along the padded depth lies in the tensor, for column 0, and its channel.
@@ -334,7 +373,7 @@ impl Weights {
         let (per_line, per_chunk) = (LINE_BYTES as usize / size_of::<To>(), CHUNK_BYTES as usize / size_of::<To>());
         let size = size_of::<From>();
         let channel_stride = self.depth_axes.last().map_or(0, |axis| axis.1);
-        let (offsets, group_bytes) = (self.depth_offsets(), (GROUP * LINE_BYTES) as usize);
+        let (offsets, group_bytes) = (self.depth_offsets(), GROUP_BYTES as usize);
         let step_bytes = (self.columns as usize).div_ceil(GROUP as usize) * group_bytes;
         let mut packed = vec![0; offsets.len() / per_line * step_bytes];
         packed.par_chunks_mut(step_bytes.max(1)).zip(offsets.par_chunks(per_line)).for_each(|(step, offsets)| {

@@ -53,19 +53,24 @@ struct Source {
 struct Source {
     const Chunk* first;
     u32 stride, half;
+    int last_shift = 0;
 
     DEVICE void move_to(const Io& io, u32 tile) {
         u32 own;
 #define MEMBER(number, from, columns, gated)                                                                           \
-    if (int(tile) >= from)                                                                                             \
-        first = io.weights##number, own = tile - from, stride = ceil_div(columns, PERMUTED_COLUMNS) * 2 * RECORD;
+    if (int(tile) >= from) {                                                                                           \
+        first = io.weights##number, own = tile - from, stride = ceil_div(columns, PERMUTED_COLUMNS) * 2 * RECORD;      \
+        last_shift = tail_shift<Io::tail_sharers##number>(own / 2);                                                    \
+    }
         EACH_MEMBER
 #undef MEMBER
         half = own % 2;
         first += CODED ? own * RECORD : own / 2 * 2 * RECORD + half * 4 * LINE;
     }
 
-    DEVICE const Chunk* piece(u32 step, int number) const { return first + u64(step) * stride + number * 8 * LINE; }
+    DEVICE const Chunk* piece(u32 step, int number) const {
+        return first + u64(step) * stride + (step == STEPS - 1 ? last_shift : 0) + number * 8 * LINE;
+    }
 
     DEVICE void copy(u32 to, u32 step, bool wanted) const {
         const u32 lane = threadIdx.x % 32, line = lane / LINE, chunk = lane % LINE;
