@@ -3,9 +3,12 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::{HashMap, HashSet, HashSetExt};
 
 use crate::{Binary, DType, Dim, Scalar, Unary, ValueId};
+
+/// Room for an element of four axes and a few operations, so that most walks allocate once.
+const USUAL_PARTS: usize = 14;
 
 /// Cheap to clone, compare and hash. Its type is never a 16-bit float: loads widen, and stores narrow.
 #[derive(Clone)]
@@ -247,7 +250,7 @@ impl Expr {
                 visit(expr);
             }
         }
-        walk(self, &mut HashSet::default(), visit);
+        walk(self, &mut HashSet::with_capacity(USUAL_PARTS), visit);
     }
 
     pub fn any(&self, mut test: impl FnMut(&Expr) -> bool) -> bool {

@@ -20,6 +20,15 @@ pub struct Uses {
 
 impl Uses {
     pub fn of(graph: &Graph) -> Self {
+        let mut uses = Self::without_readers(graph);
+        for (position, node) in graph.nodes.iter().enumerate() {
+            node.reads().into_iter().for_each(|value| uses.readers[value.index()].push(position));
+        }
+        uses
+    }
+
+    /// Finding those takes most of the time.
+    pub fn without_readers(graph: &Graph) -> Self {
         let mut uses = Self {
             writers: vec![vec![]; graph.values.len()],
             readers: vec![vec![]; graph.values.len()],
@@ -30,7 +39,6 @@ impl Uses {
         graph.inputs.iter().chain(&graph.outputs).for_each(|port| uses.ports[port.value.index()] = true);
         for (position, node) in graph.nodes.iter().enumerate() {
             node.writes().into_iter().for_each(|value| uses.writers[value.index()].push(position));
-            node.reads().into_iter().for_each(|value| uses.readers[value.index()].push(position));
             node.op.sets().into_iter().for_each(|symbol| uses.setters[symbol.index()].push(position));
         }
         for steps in graph.loops() {

@@ -21,7 +21,7 @@ pub fn prune(graph: &mut Graph) {
 }
 
 fn needed(graph: &Graph) -> (Vec<bool>, Vec<bool>) {
-    let uses = Uses::of(graph);
+    let uses = Uses::without_readers(graph);
     let (mut nodes, mut values) = (vec![false; graph.nodes.len()], vec![false; graph.values.len()]);
     let always =
         |&position: &usize| matches!(graph.nodes[position].op, Op::Check { .. } | Op::LoopStart { .. } | Op::LoopEnd);

@@ -83,7 +83,7 @@ impl Listing {
     /// With the kernels that the estimates prefer.
     pub fn new(plan: Arc<Plan>, target: &Target) -> Result<Self, Error> {
         let classes = Self::classes(&plan);
-        let kernels = classes.classes.par_iter().map(|class| Kernels::choose(&plan, target, &class.typical, |_| None));
+        let kernels = classes.classes.par_iter().map(|class| Kernels::estimated(&plan, target, &class.typical));
         let kernels = kernels.collect::<Result<_, _>>()?;
         Self::with_kernels(plan, target, classes, kernels)
     }

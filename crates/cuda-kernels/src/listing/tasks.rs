@@ -1,8 +1,9 @@
 //! Chooses the kernels of one size class, and makes a schedule of what their arguments declare.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
+use rayon::prelude::*;
 use unstall_ir::{Dim, Node};
 use unstall_rewrite::{Place, Plan};
 use unstall_schedule::{Cost, Resource, Schedule, Task};
@@ -18,6 +19,8 @@ const CROSSING: f64 = 1500.0;
 /// What one multiprocessor does in a nanosecond, in kernels that are small enough for branches to matter.
 const FLOPS: f64 = 3000.0;
 const BYTES: f64 = 25.0;
+/// The steps that a thread takes at a time: about 15 ms of work in a U-Net.
+const SHARE_STEPS: usize = 48;
 
 /// The launches of one task.
 #[derive(Clone, PartialEq)]
@@ -36,19 +39,46 @@ impl Kernels {
         symbols: &[i64],
         mut prefer: impl FnMut(Step) -> Option<Choice>,
     ) -> Result<Vec<Self>, Error> {
-        let (mut all, mut index) = (Vec::new(), 0);
-        while index < plan.graph.nodes.len() {
-            let step = Step { plan, target, symbols, index, watched: None };
-            let choice = prefer(step).or_else(|| Choice::best(step, 1).pop());
-            let Some(choice) = choice else {
-                let (place, name) = (unstall_ir::escaped(step.node().place()), step.node().op.name());
-                return Err(Error(format!("{place}: the GPU has no kernel for {name}; load the model on the CPU")));
-            };
-            let launches = choice.emit(step)?;
-            index = launches.last().map_or(0, |last| last.steps.end).max(index + 1);
-            if !launches.is_empty() {
-                all.push(Self { family: choice.family, configuration: choice.configuration(), launches });
+        Self::in_turn(Step { plan, target, symbols, index: 0, watched: None }, |step| Self::of(step, prefer(step)))
+    }
+
+    /// The same by the estimates alone, on all threads.
+    pub fn estimated(plan: &Plan, target: &Target, symbols: &[i64]) -> Result<Vec<Self>, Error> {
+        let (first, count) = (Step { plan, target, symbols, index: 0, watched: None }, plan.graph.nodes.len());
+        // A share may start among steps that an earlier kernel takes. What it finds there is not asked for.
+        let share = |mut index: usize| {
+            let (end, mut found) = (count.min(index + SHARE_STEPS), Vec::new());
+            while index < end {
+                let own = Self::of(Step { index, ..first }, None);
+                let next = own.as_ref().map_or(end, |own| own.next(index));
+                found.push((std::mem::replace(&mut index, next), own));
             }
+            found
+        };
+        let mut found: HashMap<_, _> = (0..count).into_par_iter().step_by(SHARE_STEPS).flat_map_iter(share).collect();
+        Self::in_turn(first, |step| found.remove(&step.index).unwrap_or_else(|| Self::of(step, None)))
+    }
+
+    /// With no launches, if the step has nothing to do.
+    fn of(step: Step, preferred: Option<Choice>) -> Result<Self, Error> {
+        let Some(choice) = preferred.or_else(|| Choice::best(step, 1).pop()) else {
+            let (place, name) = (unstall_ir::escaped(step.node().place()), step.node().op.name());
+            return Err(Error(format!("{place}: the GPU has no kernel for {name}; load the model on the CPU")));
+        };
+        Ok(Self { family: choice.family, configuration: choice.configuration(), launches: choice.emit(step)? })
+    }
+
+    /// The first step after those that it runs, from `index` on.
+    fn next(&self, index: usize) -> usize {
+        self.launches.last().map_or(0, |last| last.steps.end).max(index + 1)
+    }
+
+    fn in_turn(mut step: Step, mut of: impl FnMut(Step) -> Result<Self, Error>) -> Result<Vec<Self>, Error> {
+        let mut all = Vec::new();
+        while step.index < step.plan.graph.nodes.len() {
+            let own = of(step)?;
+            step.index = own.next(step.index);
+            all.extend(Some(own).filter(|own| !own.launches.is_empty()));
         }
         Stream::make_room(all.iter_mut().flat_map(|kernels: &mut Self| &mut kernels.launches).collect());
         Ok(all)

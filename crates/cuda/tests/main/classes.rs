@@ -2,12 +2,13 @@
 
 use unstall_cuda_kernels::Listing;
 use unstall_cuda_kernels::launch::Target;
-use unstall_cuda_kernels::listing::Class;
+use unstall_cuda_kernels::listing::{Class, Kernels};
 use unstall_ir::compose::{self, Count};
 use unstall_ir::{Attention, DType, Dim, Expr, Graph, Op, Operand, Tensor, ValueId, Zeroed};
 
 use crate::graphs::shape;
 use crate::harness::Setup;
+use crate::timing::{blank, decoder};
 
 fn listing(graph: &Graph) -> Listing {
     Setup::fp16().listing(&Setup::fp16().plan(graph), &Target::usual(90).unwrap())
@@ -93,4 +94,14 @@ fn a_count_grows_with_what_it_is_counted_among() {
     let listing = listing(&graph);
     let rows = |n: usize| Dim::eval(&count, &class(&listing, &[&[n]]).typical, &[]);
     assert_eq!(rows(1 << 22), 1024 * rows(1 << 12), "{listing}");
+}
+
+#[test]
+fn threads_choose_what_one_would() {
+    // Its kernels take several steps each, so some shares start inside one.
+    let (plan, target) =
+        (Setup::fp16().plan(&decoder(DType::F16, 1, 17, &blank(DType::F16))), Target::usual(90).unwrap());
+    let in_turn = Kernels::choose(&plan, &target, &[], |_| None).unwrap();
+    assert!(in_turn.len() < plan.graph.nodes.len() && plan.graph.nodes.len() > 150);
+    assert!(Kernels::estimated(&plan, &target, &[]).unwrap() == in_turn);
 }

@@ -2,7 +2,7 @@
 
 use unstall_cuda_kernels::families::{depthwise::Depthwise, gemm::Gemm};
 use unstall_cuda_kernels::launch::Target;
-use unstall_cuda_kernels::listing::Weight;
+use unstall_cuda_kernels::listing::{Listing, Weight};
 use unstall_ir::{
     Binary, Code, Combine, Conv, DType, Dim, Expr, Graph, Kind, Op, Operand, Reduction, Scalar, Tensor, Unary, ValueId,
 };
@@ -104,6 +104,11 @@ fn setup() -> Setup {
     Setup::fp32().tolerance(4e-3)
 }
 
+pub fn packed_bytes(listing: &Listing) -> i64 {
+    let bytes = |weight: &Weight| if let Weight::Packed(packed) = weight { packed.bytes as i64 } else { 0 };
+    listing.weights.iter().map(bytes).sum()
+}
+
 fn check_on(kernel: &str, dtype: DType, graph: &Graph, calls: &[Vec<Tensor>]) {
     check(&setup(), graph, calls, |card, names| {
         count(&names, kernel) == usize::from(card.eight_bit().contains(&dtype))
@@ -129,9 +134,8 @@ fn short_last_steps_share_their_lines() {
         let graph = product_of(dtype, usual, sizes);
         let (plan, calls) = (setup().plan(&graph), calls(&graph, ["rows"], &[[usual + 30], [1]]));
         let listing = setup().listing(&plan, &Target::usual(90).unwrap());
-        let bytes = |weight: &Weight| if let Weight::Packed(packed) = weight { packed.bytes as i64 } else { 0 };
         let lines = (sizes[0] + 127) / 128 * 128 * sizes[1];
-        assert!((1..lines - 16_000).contains(&listing.weights.iter().map(bytes).sum()), "{sizes:?}");
+        assert!((1..lines - 16_000).contains(&packed_bytes(&listing)), "{sizes:?}");
         check_on(kernel, dtype, &graph, &calls);
         if usual > 16 {
             setup().mma().check(&graph, &calls);

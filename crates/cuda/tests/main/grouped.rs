@@ -1,9 +1,10 @@
 //! Convolutions whose groups are narrower than a tile of the products, or end inside one.
 
 use unstall_cuda_kernels::families::grouped::Grouped;
+use unstall_cuda_kernels::launch::Target;
 use unstall_ir::{DType, Graph, Scalar, Tensor};
 
-use crate::eight_bit;
+use crate::eight_bit::{self, packed_bytes};
 use crate::few_rows::{check, count};
 use crate::gemm_graphs::{convolve_groups, image};
 use crate::graphs::{calls, setup};
@@ -39,8 +40,12 @@ fn floats_stay_in_their_groups() {
 
 #[test]
 fn sums_of_integers_are_exact() {
+    let hopper = Target::usual(90).unwrap();
     for (dtype, sizes) in [(DType::U8, [72, 72, 3, 1]), (DType::I8, [64, 64, 4, 2]), (DType::I8, [16, 64, 2, 1])] {
         let graph = eight_bit::convolution(dtype, sizes);
+        let (listing, [channels, columns, groups, _]) =
+            (Setup::fp32().listing(&Setup::fp32().plan(&graph), &hopper), sizes);
+        assert_eq!(packed_bytes(&listing), columns * 9 * ((channels / groups + 15) / 16 * 16));
         check(&Setup::fp32(), &graph, &images(&graph), |_, names| count(&names, "grouped") == 1);
         if let Some(mut rig) = sample_rig::<Grouped>(&Setup::fp32().plan(&graph), 4) {
             rig.check(&graph, &images(&graph), 0.0);

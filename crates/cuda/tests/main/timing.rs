@@ -129,7 +129,7 @@ fn counting_kernels() {
 }
 
 /// Layers of a decoder that is 2,048 wide, on a cache of 128 keys.
-fn decoder(dtype: DType, rows: i64, layers: usize, matrix: Matrix) -> Graph {
+pub fn decoder(dtype: DType, rows: i64, layers: usize, matrix: Matrix) -> Graph {
     let mut g = Graph::default();
     let mut x = g.input("x", dtype, shape![rows, 2048]);
     let cache = g.input("cache", dtype, shape![rows, 8, 128, 64]);

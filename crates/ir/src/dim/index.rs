@@ -24,7 +24,18 @@ impl Dim {
 
     /// The row-major position of the shape's own axes.
     pub fn dense_offset(shape: &[Dim]) -> Dim {
-        Dim::flatten(&Dim::axes(shape), shape)
+        let (mut stride, mut terms) = (Dim::from(1), Vec::new());
+        for (axis, extent) in shape.iter().enumerate().rev().filter(|(_, extent)| !extent.is(1)) {
+            terms.extend(stride.terms().iter().cloned().map(|mut term| {
+                term.factors.push(Atom::Axis(axis, extent.clone()));
+                term.factors.sort_unstable();
+                term
+            }));
+            if axis > 0 {
+                stride = stride * extent;
+            }
+        }
+        Dim::from_terms(terms)
     }
 
     /// The index of a row-major position that is in range.

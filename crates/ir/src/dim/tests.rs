@@ -94,3 +94,12 @@ fn rows_merge_over_an_extent_of_at_most_one() {
     let row = Dim::axis(0, &Dim::product(&shape));
     assert!(Dim::flatten(&Dim::unflatten(&row, &shape), &shape).affine(1).is_some());
 }
+
+#[test]
+fn a_dense_offset_is_the_flattened_axes() {
+    let mut graph = Graph::default();
+    let [b, n] = ["b", "n"].map(|name| graph.dimension(name, 0, 4, 64));
+    for shape in [vec![], vec![1.into(), &b + 1, 1.into(), n.floor_div(3) - &b, 7.into()], vec![n, 0.into(), b]] {
+        assert_eq!(Dim::dense_offset(&shape), Dim::flatten(&Dim::axes(&shape), &shape));
+    }
+}

@@ -29,10 +29,12 @@ DEVICE u32 quad_at(const Line& line, int x, int j) {
 
 DEVICE void add_line(const Io& io, const Line& line, int tap_y, i32 channel, Sums& sums) {
     EACH(quad, QUADS) {
-        const auto weights = load<WIDTH, true, CACHED_AS_CONSTANT>(io.quads + (tap_y * QUADS + quad) * CHANNELS + channel);
+        const u32* at = io.quads + (tap_y * QUADS + quad) * CHANNELS + channel;
+        const auto weights = load<WIDTH, true, CACHED_AS_CONSTANT>(at);
         EACH(x, TILE_X) EACH(j, WIDTH) {
             const u32 codes = quad_at(line, x * STRIDE_X + 4 * quad, j);
-            if constexpr (same<Stored, u8>) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sums[x][j]) : "r"(codes), "r"(weights[j]));
+            if constexpr (same<Stored, u8>)
+                asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sums[x][j]) : "r"(codes), "r"(weights[j]));
             else sums[x][j] = __dp4a(i32(codes), i32(weights[j]), sums[x][j]);
         }
     }

@@ -181,7 +181,8 @@ DEVICE constexpr u32 chunks_of(u32 columns) { return columns / RECORD_COLUMNS * 
 // then lie in each other's gaps, each starting so many lines later that the swizzle keeps them apart. What a tile gets
 // of the others is multiplied by zeros. This gives the chunks by which a group has moved.
 template <int SHARERS> DEVICE int tail_shift(u32 group) {
-    return int(group / SHARERS - group) * int(chunks_of(PERMUTED_COLUMNS)) + int(group % SHARERS) * (8 / SHARERS * LINE);
+    constexpr int WHOLE = chunks_of(PERMUTED_COLUMNS), LATER = 8 / SHARERS * LINE;
+    return int(group / SHARERS - group) * WHOLE + int(group % SHARERS) * LATER;
 }
 
 // What the sums are still to be multiplied by.

@@ -1,9 +1,9 @@
 // A grouped convolution of a channels-last image on mma.sync, which multiplies each group's own weights and no others.
 //
 // A block keeps the weights of BLOCK_COLUMNS outputs, which are whole groups or a part of one, and takes tiles of 8
-// pixels a line. It copies the patch of the image under a tile, in pieces of PIECE_BYTES. A warp multiplies WARP_COLUMNS
-// of one group by SLABS slabs of two lines, and TEAMS of those lie side by side. The sums then pass through shared
-// memory, so that neighbouring threads store neighbouring runs of a pixel.
+// pixels a line. It copies the patch of the image under a tile, in pieces of PIECE_BYTES. A warp multiplies
+// WARP_COLUMNS of one group by SLABS slabs of two lines, and TEAMS of those lie side by side. The sums then pass
+// through shared memory, so that neighbouring threads store neighbouring runs of a pixel.
 //
 // In a patch, the GROUP_BYTES of a group's pixel fill whole chunks. Only integers leave a gap, whose weights are zero.
 // Pixels lie an odd number of chunks apart, and those of a line are sorted by their position modulo the stride. So for
