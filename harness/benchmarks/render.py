@@ -83,7 +83,8 @@ def markdown(results: list[Result], chart: str) -> str:
             f"Over the {len(ratios)} rows of both tables, the geometric mean is **{geometric_mean(ratios):.2f}**."
         )
     if untuned:
-        parts += ["Architectures that nothing was tuned on:", against_pytorch(untuned, mean=False)]
+        parts += ["Architectures that nothing was tuned on, but for regnet's grouped layers:"]
+        parts += [against_pytorch(untuned, mean=False)]
     if others := having("large", "awkward"):
         parts += ["Near the profile's maximum, and at awkward sizes:", against_pytorch(others, mean=False)]
     if precise := having(*MODES):

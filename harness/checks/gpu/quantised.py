@@ -20,7 +20,6 @@ LIMITS = {
     "dit": {"fp8": 0.7},
     "llama1b": {"int4": 0.6},
     "yolov8n": {"int8": 1.0},
-    # Nothing has been tuned on these in int8.
     "convnext": {"int8": 1.0},
     "efficientnet": {"int8": 1.0},
     "regnet": {"int8": 1.0},

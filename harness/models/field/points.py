@@ -24,7 +24,7 @@ POINTS: dict[str, dict[str, dict[str, int]]] = {
     "crnn": {"field": {}},
     "graph_net": {"field": {}},
     "predecoder": {"field": {}, "field-short": {"rounds": 13}},
-    # Nothing has been tuned on these.
+    # Nothing has been tuned on these, but for regnet's grouped layers.
     "swin": {"field-untuned": {}},
     "t5": {"field-untuned": {}},
     "regnet": {"field-untuned": {}},
