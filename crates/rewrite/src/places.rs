@@ -3,12 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
-use unstall_ir::{Dim, Graph, Node, Op, ValueId};
+use unstall_ir::{Dim, Expr, Graph, Kind, Node, Op, ValueId};
 
 use crate::Error;
 
 /// No machine has this much memory, and sums of such sizes cannot overflow.
 const MAX_BYTES: u64 = 1 << 48;
+/// More than the queries, keys and values of one layer.
+const MANY_SLICES: usize = 4;
 
 /// Where a value lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,8 @@ pub struct Plan {
     pub loops: Vec<RangeInclusive<usize>>,
     /// The rows of the matrix products with weights.
     pub weighted_rows: BTreeSet<Dim>,
+    /// The values of which many steps read a slice each, as layers do of the projections that were joined for them.
+    pub sliced: BTreeSet<ValueId>,
     /// Whether `Options::narrow` was set.
     pub narrowed: bool,
     /// By a product's place: why it is not one of 8-bit matrices.
@@ -82,7 +86,8 @@ impl Plan {
         };
         let products = graph.nodes.iter().filter(has_weights);
         let weighted_rows = products.filter_map(|node| node.shape.iter().rev().nth(1).cloned()).collect();
-        Ok(Self { loops: graph.loops(), graph, places, weighted_rows, narrowed, reasons: HashMap::new(), spans })
+        let (loops, sliced) = (graph.loops(), sliced(&graph));
+        Ok(Self { loops, graph, places, weighted_rows, sliced, narrowed, reasons: HashMap::new(), spans })
     }
 
     /// Whether a step before this one touches the value.
@@ -98,4 +103,19 @@ impl Plan {
             || self.spans[value.index()].is_some_and(|(_, last)| last >= step)
             || self.loops.iter().any(|steps| *steps.start() < step && carried(steps))
     }
+}
+
+fn sliced(graph: &Graph) -> BTreeSet<ValueId> {
+    let mut starts: HashMap<ValueId, BTreeSet<i64>> = HashMap::new();
+    for node in &graph.nodes {
+        let mut firsts = HashMap::new();
+        let mut note = |part: &Expr| {
+            if let Kind::Load { value, offset, .. } = part.kind() {
+                firsts.entry(*value).or_insert(offset.constant_term());
+            }
+        };
+        node.exprs().for_each(|expr| expr.visit(&mut note));
+        firsts.into_iter().for_each(|(value, start)| _ = starts.entry(value).or_default().insert(start));
+    }
+    starts.into_iter().filter(|(_, starts)| starts.len() >= MANY_SLICES).map(|(value, _)| value).collect()
 }

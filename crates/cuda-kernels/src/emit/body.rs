@@ -10,6 +10,7 @@ use super::early::{early_loads, needed_by_both, touches_memory};
 use super::operations::{self, Rounding};
 use super::saturation::{Rounded, Saturation, looked_up};
 use super::sizes::Scope;
+use super::slices::offset_text;
 use super::{Emitter, index_type, stored_type};
 use crate::launch::Site;
 
@@ -137,6 +138,12 @@ impl<'e, 'a> Body<'e, 'a> {
     /// Returns the expression as a pack.
     pub(super) fn give(&mut self, expr: &Expr) {
         let pack = self.pack(expr);
+        self.line(format!("return {pack};"));
+    }
+
+    pub(super) fn give_offset(&mut self, value: ValueId, offset: &Dim) {
+        let offset = offset_text(self, value, offset);
+        let pack = self.pack_of(DType::I64, &format!("i64({offset})"));
         self.line(format!("return {pack};"));
     }
 
@@ -283,6 +290,8 @@ impl<'e, 'a> Body<'e, 'a> {
                 if let Some(cheaper) = self.shortcut(*op, a, b, mask, rounding) {
                     return cheaper;
                 }
+                // Exporters put a bias on either side.
+                let (a, b) = if *op == Binary::Add && *b.kind() == Kind::Result { (b, a) } else { (a, b) };
                 let (x, y) = (self.value(a, mask), self.value(b, mask));
                 (operations::binary(*op, a.dtype(), rounding, &x.code, &y.code), x.varies || y.varies)
             }
@@ -413,11 +422,13 @@ impl<'e, 'a> Body<'e, 'a> {
         let line = offset.along(self.rank).filter(|_| !gathered.is_some_and(|gathered| gathered.varies));
         let one = |at: String, on: String| format!("load<1, true, {weight}>({base} + {at}, {on})");
         let (count, code, array, element) = match line {
-            Some((slope, start)) if slope.is(0) => (1, one(self.dim(&start), any), String::new(), "[0]"),
+            Some((slope, start)) if slope.is(0) => {
+                (1, one(offset_text(self, value, &start), any), String::new(), "[0]")
+            }
             Some((slope, start)) if slope.is(1) => {
                 let aligned = self.is_aligned(value, &start, indirect);
                 let cached = if self.emitter.uses_up(value) { "EVICTED_FIRST".into() } else { weight.to_string() };
-                let at = format!("load<{width}, {aligned}, {cached}>({base} + {}", self.dim(&start));
+                let at = format!("load<{width}, {aligned}, {cached}>({base} + {}", offset_text(self, value, &start));
                 let code = if mask != ROOT && uniform == mask {
                     format!("{any} ? {at}, {}) : Raw<{stored}, {width}>()", self.masks[ROOT].lanes)
                 } else {
@@ -425,7 +436,9 @@ impl<'e, 'a> Body<'e, 'a> {
                 };
                 (width, code, String::new(), "[l]")
             }
-            _ => (1, one(self.dim(offset), format!("{lanes} >> l & 1")), format!("[{width}]"), "[l][0]"),
+            _ => {
+                (1, one(offset_text(self, value, offset), format!("{lanes} >> l & 1")), format!("[{width}]"), "[l][0]")
+            }
         };
         Load { ctype: format!("Raw<{stored}, {count}>"), array, code, element }
     }

@@ -12,7 +12,8 @@
 //!
 //! `io.refresh()` reads the device sizes again, for a kernel that has set one.
 //!
-//! Only static sizes are literals, and the scales of codes are not, so equal layers have equal sources.
+//! Only static sizes are literals. The scales of codes and the places of slices are not, so equal layers have equal
+//! sources.
 
 pub mod access;
 mod body;
@@ -22,6 +23,7 @@ mod operations;
 mod points;
 mod saturation;
 mod sizes;
+mod slices;
 
 use std::collections::HashMap;
 
@@ -36,6 +38,7 @@ use crate::launch::{Arg, Launch, Memory, Packed, Site};
 use body::Body;
 use saturation::Saturation;
 pub use saturation::looked_up;
+use slices::Slice;
 
 /// A float whose bits end in so many zeros, as 0.125 and 448 do, is taken to be the same in every layer.
 const SHORT_ZEROS: u32 = 14;
@@ -100,6 +103,7 @@ pub struct Emitter<'a> {
     watches: bool,
     /// The scales that are parameters, by their bits.
     scales: HashMap<u32, String>,
+    slices: HashMap<ValueId, Slice>,
     args: Vec<Arg>,
     parameters: Vec<String>,
     /// The parameters that `Io` is made from, as `(type, name)`.
@@ -136,6 +140,7 @@ impl<'a> Emitter<'a> {
             late: vec![],
             watches: false,
             scales: HashMap::new(),
+            slices: HashMap::new(),
             args: vec![Arg::Table],
             parameters: vec!["TABLE_PARAMETER".into()],
             passed: vec![],
@@ -241,6 +246,11 @@ impl<'a> Emitter<'a> {
         let pack = format!("Pack<{}, {width}>", expr.dtype());
         self.methods += &format!("    typedef {} {name}_type;\n", expr.dtype());
         Body::function(self, name, &pack, &points.shape, width, &[&expr], |body| body.give(&expr));
+    }
+
+    /// `Pack<i64, 1> io.NAME(indices..)`: an offset into a value, over the axes of `shape`.
+    pub fn offset(&mut self, name: &str, value: ValueId, offset: &Dim, shape: &[Dim]) {
+        Body::function(self, name, "Pack<i64, 1>", shape, 1, &[], |body| body.give_offset(value, offset));
     }
 
     /// `io.NAME(indices..[, result])` runs the stores, with the rules and the three parts of `operand`.

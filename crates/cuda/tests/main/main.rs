@@ -28,5 +28,6 @@ mod recurrence;
 mod reduce;
 mod segments;
 mod select;
+mod slices;
 mod timing;
 mod tune;

@@ -140,8 +140,7 @@ impl Dim {
             let whole = floor_div(rest.min_value(), by);
             let decided = whole == floor_div(rest.max_value(), by);
             // Otherwise the constant goes into `0..divisor`, which makes the form canonical.
-            let constant = rest.terms().first().filter(|term| term.factors.is_empty());
-            let whole = if decided { whole } else { constant.map_or(0, |term| floor_div(term.coefficient, by)) };
+            let whole = if decided { whole } else { floor_div(rest.constant_term(), by) };
             (quotient, rest) = (quotient + whole, rest - divisor * whole);
             return (quotient, rest, decided);
         }

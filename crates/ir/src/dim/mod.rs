@@ -105,6 +105,11 @@ impl Dim {
         }
     }
 
+    /// The term that has no factors.
+    pub fn constant_term(&self) -> i64 {
+        self.terms().first().filter(|term| term.factors.is_empty()).map_or(0, |term| term.coefficient)
+    }
+
     pub fn is(&self, value: i64) -> bool {
         self.as_const() == Some(value)
     }

@@ -88,9 +88,9 @@ impl Problem<'_> {
             [("q", &self.op.q), ("k", &self.op.k), ("v", &self.op.v)].into_iter().zip(&operands.views)
         {
             let steps = Dim::axes(&operand.shape[..3]).into_iter().zip(&view.strides).map(|(at, stride)| at * stride);
-            let start = Expr::size(&view.offset + steps.sum::<Dim>());
+            let start = &view.offset + steps.sum::<Dim>();
             io.pointer(name, view.value);
-            io.operand(&format!("{name}_start"), &start, &Points::own(&operand.shape[..3]), 1);
+            io.offset(&format!("{name}_start"), view.value, &start, &operand.shape[..3]);
             io.size(&format!("{name}_row"), &self.pitch(operand, view));
         }
         if wgmma {

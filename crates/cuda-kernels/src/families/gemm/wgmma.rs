@@ -77,7 +77,7 @@ pub fn launch(step: Step, product: &Product, tile: Tile) -> Launch {
         paired: tile.paired,
         turned: tile.turned,
         stripe: stripe(step, product, epilogue, tile),
-        uses_up: weights.columns <= tile.n && step.uses_up(product.image),
+        uses_up: loading != Loading::Gathering && weights.columns <= tile.n && step.uses_up(product.image),
         resident: tile.resident,
         kept_registers: roles.kept_registers,
         stages,
