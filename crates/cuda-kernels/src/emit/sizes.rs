@@ -13,6 +13,12 @@ pub(super) fn literal(value: i64) -> String {
     }
 }
 
+/// Whether adding the parts, in any order, may pass the range of an `i32`.
+pub(super) fn needs_64_bits(parts: impl IntoIterator<Item = Dim>) -> bool {
+    let reaches = parts.into_iter().map(|part| part.max_value().max(part.min_value().saturating_abs()));
+    reaches.fold(0, i64::saturating_add) > i32::MAX.into()
+}
+
 /// Where the parts of a size get their text: among the members of `Io`, or in a function's body.
 pub(super) trait Scope<'a> {
     fn emitter(&mut self) -> &mut Emitter<'a>;
@@ -22,7 +28,6 @@ pub(super) trait Scope<'a> {
     /// A sum of products of the atoms that are `inner`, each times one size made of all the others.
     fn polynomial(&mut self, dim: &Dim, inner: fn(&Atom) -> bool) -> String {
         let mut groups: Vec<(Vec<Atom>, Vec<Term>)> = Vec::new();
-        let mut reach = 0i64;
         for term in dim.terms() {
             let (own, factors): (Vec<Atom>, Vec<Atom>) = term.factors.iter().cloned().partition(inner);
             let outer = Term { factors, coefficient: term.coefficient };
@@ -30,10 +35,9 @@ pub(super) trait Scope<'a> {
                 Some(group) => group.1.push(outer),
                 None => groups.push((own, vec![outer])),
             }
-            let alone = Dim::from_iter([term.clone()]);
-            reach = reach.saturating_add(alone.max_value().max(alone.min_value().saturating_abs()));
         }
-        let widen = if reach > i32::MAX.into() { "i64" } else { "" };
+        let terms = dim.terms().iter().map(|term| Dim::from_iter([term.clone()]));
+        let widen = if needs_64_bits(terms) { "i64" } else { "" };
         let products: Vec<String> = (groups.into_iter())
             .map(|(own, outer)| {
                 let outer = Dim::from_iter(outer);

@@ -4,7 +4,7 @@
 use unstall_ir::{Dim, Term, ValueId};
 
 use super::Emitter;
-use super::sizes::Scope;
+use super::sizes::{Scope, needs_64_bits};
 use crate::launch::Arg;
 
 /// Of one kernel, whose parameters have 4 KB.
@@ -40,8 +40,8 @@ pub(super) fn offset_text<'a>(scope: &mut impl Scope<'a>, value: ValueId, offset
     let inside = offset - start.0;
     let whole = inside.terms().iter().filter(|term| pitch.0 > 1 && term.coefficient % pitch.0 == 0);
     let row: Dim = whole.map(|term| Term { coefficient: term.coefficient / pitch.0, ..term.clone() }).collect();
-    let parts = [start.0.into(), &row * pitch.0, inside - &row * pitch.0];
-    let reach = parts.iter().map(|part| part.max_value().max(part.min_value().saturating_abs()));
-    let ctype = if reach.fold(0, i64::saturating_add) > i32::MAX.into() { "i64" } else { "i32" };
-    format!("({ctype}({}) + {ctype}({}) * {} + {})", start.1, pitch.1, scope.dim(&row), scope.dim(&parts[2]))
+    let above = &row * pitch.0;
+    let column = inside - &above;
+    let ctype = if needs_64_bits([start.0.into(), above, column.clone()]) { "i64" } else { "i32" };
+    format!("({ctype}({}) + {ctype}({}) * {} + {})", start.1, pitch.1, scope.dim(&row), scope.dim(&column))
 }
