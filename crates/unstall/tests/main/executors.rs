@@ -48,19 +48,22 @@ fn every_executor_gives_the_same_bits_and_says_why_it_is_used() {
 }
 
 #[test]
-fn a_call_is_one_patch_and_one_launch() {
+fn a_call_is_one_launch_and_at_most_one_patch() {
     on_gpu(|| {
         let engine = load(models::block(), GPU);
         let (mut context, (mut call, _buffers)) = (engine.context().unwrap(), bound_call(&engine, Memory::Device));
         let other = engine.buffer("y", Memory::Device).unwrap();
-        for (seq, rebind) in [(5, false), (5, false), (6, false), (6, true), (6, true)] {
+        // Of a run of equal calls, every eighth is patched.
+        let changes = [(5, false, 1), (5, false, 0), (6, false, 1), (6, true, 1)];
+        for (seq, rebind, patches) in changes.into_iter().chain((1..=16).map(|call| (6, true, (call % 8 == 0).into())))
+        {
             if rebind {
                 call.bind("y", &other).unwrap();
             }
             let before = [Kind::Launch, Kind::Patch].map(calls);
             context.submit(call.set_shape("x", &[2, seq, 32]).unwrap()).unwrap();
             call.wait().unwrap();
-            assert_eq!([Kind::Launch, Kind::Patch].map(calls), before.map(|count| count + 1));
+            assert_eq!([Kind::Launch, Kind::Patch].map(calls), [before[0] + 1, before[1] + patches]);
         }
         let times = context.time_kernels(&mut call, 3).unwrap();
         assert!(
@@ -74,7 +77,7 @@ fn a_plan_of_one_kernel_is_patched_only_when_its_call_changes() {
     on_gpu(|| {
         let engine = load(models::perceptron(), GPU);
         let (mut context, (mut call, _buffers)) = (engine.context().unwrap(), bound_call(&engine, Memory::Device));
-        for (batch, patches) in [(2, 1), (2, 0), (3, 1), (3, 0)] {
+        for (batch, patches) in [(2, 1), (2, 0), (3, 1)].into_iter().chain([(3, 0); 16]) {
             let before = calls(Kind::Patch);
             context.submit(call.set_shape("x", &[batch, 120]).unwrap()).unwrap();
             call.wait().unwrap();
