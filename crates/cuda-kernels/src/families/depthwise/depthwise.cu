@@ -27,22 +27,17 @@ DEVICE u32 quad_at(const Line& line, int x, int j) {
     return __byte_perm(four(first), first + 4 < SPAN_X ? four(first + 4) : 0, 0x3210 + x % 4 * 0x1111);
 }
 
-// `__dp4a`, which NVRTC 12.2 cannot link.
-DEVICE i32 add_signed(i32 codes, i32 weights, i32 sum) {
-    asm volatile("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(codes), "r"(weights), "r"(sum));
-    return sum;
+// NVRTC 12.2 cannot link `__dp4a`.
+DEVICE void add_quad(u32 codes, u32 weights, i32& sum) {
+    if constexpr (same<Stored, u8>) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(codes), "r"(weights));
+    else asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(codes), "r"(weights));
 }
 
 DEVICE void add_line(const Io& io, const Line& line, int tap_y, i32 channel, Sums& sums) {
     EACH(quad, QUADS) {
         const u32* at = io.quads + (tap_y * QUADS + quad) * CHANNELS + channel;
         const auto weights = load<WIDTH, true, CACHED_AS_CONSTANT>(at);
-        EACH(x, TILE_X) EACH(j, WIDTH) {
-            const u32 codes = quad_at(line, x * STRIDE_X + 4 * quad, j);
-            if constexpr (same<Stored, u8>)
-                asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sums[x][j]) : "r"(codes), "r"(weights[j]));
-            else sums[x][j] = add_signed(codes, weights[j], sums[x][j]);
-        }
+        EACH(x, TILE_X) EACH(j, WIDTH) add_quad(quad_at(line, x * STRIDE_X + 4 * quad, j), weights[j], sums[x][j]);
     }
 }
 #else
