@@ -71,6 +71,20 @@ fn tasks_that_fill_the_device_stay_in_one_chain() {
 }
 
 #[test]
+fn branches_may_double_only_a_small_arena() {
+    let lanes = |width| {
+        let (mut graph, _, x) = start();
+        for name in ["y", "z"] {
+            let end = (0..4).fold(x, |value, _| sum(&mut graph, &[value], width));
+            graph.output(name, end);
+        }
+        let (plan, chain) = scheduled(graph);
+        chain.branched(&plan, &[100], |_, _| COST).lanes()
+    };
+    assert_eq!([64, 256].map(lanes), [2, 1]);
+}
+
+#[test]
 fn the_verifier_finds_what_is_unordered_shared_or_undeclared() {
     let (plan, chain) = scheduled(forked(4..8));
     let placed = |schedule: &Schedule| Placement::new(&plan, schedule, &at_bounds);
