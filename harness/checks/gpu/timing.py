@@ -89,9 +89,9 @@ def first_call(session: Session, name: str) -> None:
 
 
 def queue(session: Session, name: str) -> None:
-    """The time in submit behind 100 ms of queued work."""
+    """The median time in submit behind 100 ms of queued work."""
     shapes = ["min", "opt", "max"] if workload(name) == "arange" else ["opt"]
-    flags = [*(f"--shapes={shape}" for shape in shapes), "--behind", 100, "--iterations", 3]
+    flags = [*(f"--shapes={shape}" for shape in shapes), "--behind", 100, "--iterations", 15]
     rows = bench(session, name, *flags)["rows"]
     limit, times = 50 if workload(name) == "arange" else 100, [row["submit_us"] for row in rows]
     passed = max(times) < limit and all(row["executor"] == "graph" and row["p50_us"] > 9e4 for row in rows)

@@ -13,7 +13,7 @@ use crate::driver::{Kernel, Parameter, Stream, encode_tensor_map};
 use crate::{Program, Result};
 
 /// A graph is patched after this many calls with one table. On an H200, the first patch after a long run without any
-/// took 7 µs more than later ones.
+/// took 7 µs more than later ones. On an H100, each takes 0.3 to 0.5 µs.
 const MOST_SKIPS: u8 = 7;
 
 pub struct Link {
