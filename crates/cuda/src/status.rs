@@ -88,12 +88,16 @@ impl Status {
         Watch(self.memory.clone())
     }
 
-    /// Clears the status for a new call, and gives its address on the device.
-    pub(crate) fn reset(&mut self) -> u64 {
+    /// Where the device finds it.
+    pub(crate) fn address(&self) -> u64 {
+        self.memory.address()
+    }
+
+    /// Clears the status for a new call.
+    pub(crate) fn reset(&mut self) {
         self.signal = Signal::Idle;
         self.words()[SITE_WORD].store(0, Ordering::Relaxed);
         self.words()[DONE_WORD].store(0, Ordering::Release);
-        self.memory.address()
     }
 
     pub(crate) fn expect_flag(&mut self, stream: &Arc<Stream>) {

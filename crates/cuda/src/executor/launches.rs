@@ -12,10 +12,6 @@ use super::workspace::Workspace;
 use crate::driver::{Kernel, Parameter, Stream, encode_tensor_map};
 use crate::{Program, Result};
 
-/// A graph is patched after this many calls with one table. On an H200, the first patch after a long run without any
-/// took 7 µs more than later ones. On an H100, each takes 0.3 to 0.5 µs.
-const MOST_SKIPS: u8 = 7;
-
 pub struct Link {
     pub kernel: Kernel,
     /// The parameters that take the handle of the loop that it decides on.
@@ -41,8 +37,6 @@ pub struct Launches {
     /// By task: the address of its scratch space.
     scratch: Vec<u64>,
     pub graph: Option<Recorded>,
-    /// The calls since the latest patch.
-    skips: u8,
 }
 
 impl From<Kernel> for Link {
@@ -97,18 +91,12 @@ impl Launches {
         }
         let symbols = word(program.listing.sizes.device_symbols().len() as u64);
         let finish = Kernel::new(program.shared.finish, 1, 32, 0, vec![word(memory.table), symbols]);
-        Ok(Self { carriers, tasks, finish: (!class.inline).then_some(finish), scratch, graph: None, skips: 0 })
+        Ok(Self { carriers, tasks, finish: (!class.inline).then_some(finish), scratch, graph: None })
     }
 
-    /// An inline class is never patched without need, since that is up to a tenth of its whole call.
     pub fn set_table(&mut self, words: &[u64]) {
-        let mut is_due = self.skips == MOST_SKIPS;
-        self.skips += u8::from(!self.tasks.is_empty());
         for carrier in &mut self.carriers {
-            let has_changed = carrier.kernel.set(carrier.parameter, &words[carrier.slots.clone()]);
-            if std::mem::take(&mut is_due) || has_changed {
-                (carrier.stale, self.skips) = (true, 0);
-            }
+            carrier.stale |= carrier.kernel.set(carrier.parameter, &words[carrier.slots.clone()]);
         }
     }
 

@@ -51,6 +51,8 @@ pub struct Executor {
     memory: Workspace,
     /// The table of the call being submitted.
     words: Vec<u64>,
+    /// The class of the latest call, if that was submitted and not posted.
+    latest: Option<usize>,
     /// Why there are no graphs.
     plain: Option<String>,
     overlap: Overlap,
@@ -85,7 +87,8 @@ impl Executor {
         let overlap = if overlaps { Overlap::Always } else { Overlap::Never };
         let (words, handover) = (vec![0; slots], Event::new(device)?);
         let resident = Resident::new(&program, &memory)?;
-        let mut executor = Self { resident, classes, memory, words, plain: None, overlap, stream, handover, program };
+        let mut executor =
+            Self { resident, classes, memory, words, latest: None, plain: None, overlap, stream, handover, program };
 
         if switches.no_graphs {
             executor.plain = Some("CUDA graphs are turned off".into());
@@ -143,8 +146,13 @@ impl Executor {
     }
 
     /// Makes `stream` follow the earlier calls, unless it is being captured: then the order is the caller's to keep.
+    #[inline]
     pub fn move_to(&mut self, stream: &Arc<Stream>) -> Result<()> {
-        if !Arc::ptr_eq(stream, &self.stream) && !stream.is_capturing()? {
+        if Arc::ptr_eq(stream, &self.stream) { Ok(()) } else { self.hand_over(stream) }
+    }
+
+    fn hand_over(&mut self, stream: &Arc<Stream>) -> Result<()> {
+        if !stream.is_capturing()? {
             if stream.raw() != self.stream.raw() && !self.stream.is_capturing()? {
                 self.stream.record(&self.handover)?;
                 stream.follow(&self.handover)?;
@@ -160,6 +168,25 @@ impl Executor {
     /// Each input must hold its shape's elements and each output have room for its capacity, until `status` is done.
     /// `status` must be this program's, and not in use.
     pub unsafe fn submit(&mut self, stream: &Arc<Stream>, request: Request, status: &mut Status) -> Result<()> {
+        let table = &self.program.listing.classes[request.class].table;
+        table.fill(&mut self.words, request.sizes, request.inputs, request.outputs, status.address());
+        self.classes[request.class].set_table(&self.words);
+        self.latest = Some(request.class);
+        // SAFETY: the caller's promise.
+        unsafe { self.resubmit(stream, status) }
+    }
+
+    pub fn can_resubmit(&self) -> bool {
+        self.latest.is_some()
+    }
+
+    /// Queues the latest call again, with its sizes and addresses.
+    ///
+    /// # Safety
+    /// As for `submit`, and `status` must be that call's.
+    #[inline]
+    pub unsafe fn resubmit(&mut self, stream: &Arc<Stream>, status: &mut Status) -> Result<()> {
+        let number = self.latest.expect("a call has been submitted");
         self.settle()?;
         let _bound = self.program.device.bind()?;
         self.move_to(stream)?;
@@ -170,9 +197,8 @@ impl Executor {
                 "a model with a Loop cannot be recorded in a stream capture; submit it outside the capture".into(),
             ));
         }
-        let (class, launches) = (&listing.classes[request.class], &mut self.classes[request.class]);
-        class.table.fill(&mut self.words, request.sizes, request.inputs, request.outputs, status.reset());
-        launches.set_table(&self.words);
+        let (class, launches) = (&listing.classes[number], &mut self.classes[number]);
+        status.reset();
         // SAFETY: the caller's promise, and the executor waits before it frees its own memory.
         let mut result =
             unsafe { launches.launch(&class.schedule, stream, !capturing, self.overlap != Overlap::Never) };
@@ -189,6 +215,14 @@ impl Executor {
         result.inspect_err(|_| stream.drain())
     }
 
+    /// Has the latest call's graph patched at its next launch, even if its table stays the same. A class of one kernel
+    /// is spared, since a patch is up to a tenth of its whole call.
+    pub fn patch_anyway(&mut self) {
+        if let Some(launches) = self.latest.map(|class| &mut self.classes[class]) {
+            launches.carriers[0].stale |= !launches.tasks.is_empty();
+        }
+    }
+
     /// The class of the calls that a kernel which stays on the card can take.
     pub fn resident_class(&self) -> Option<usize> {
         self.resident.as_ref().map(|resident| resident.class)
@@ -202,12 +236,15 @@ impl Executor {
         let resident = self.resident.as_mut().filter(|own| own.class == request.class).expect("the class is resident");
         resident.settle()?;
         let table = &self.program.listing.classes[request.class].table;
-        table.fill(&mut self.words, request.sizes, request.inputs, request.outputs, status.reset());
+        table.fill(&mut self.words, request.sizes, request.inputs, request.outputs, status.address());
+        status.reset();
+        self.latest = None;
         // SAFETY: the caller's promise.
         unsafe { resident.post(&self.words, status) }
     }
 
     /// Waits for the call that such a kernel has in hand.
+    #[inline]
     pub fn settle(&self) -> Result<()> {
         self.resident.iter().try_for_each(Resident::settle)
     }

@@ -62,8 +62,8 @@ impl Executor {
         if self.plain.is_none() {
             chain.graph = Some(Recorded::new(&mut chain, &class.schedule, &stream, self.overlap, false)?);
         }
-        let mut status = Status::new(&program)?;
-        class.table.fill(&mut self.words, request.sizes, request.inputs, request.outputs, status.reset());
+        let status = Status::new(&program)?;
+        class.table.fill(&mut self.words, request.sizes, request.inputs, request.outputs, status.address());
         chain.set_table(&self.words);
         // SAFETY: the caller's promise, and the reading waits for all the work.
         unsafe {

@@ -83,7 +83,7 @@ fn rotary_of(
     g
 }
 
-fn floats(dtype: DType, by_column: bool) -> impl Fn(&mut Graph, usize, usize) -> Operand {
+pub fn floats(dtype: DType, by_column: bool) -> impl Fn(&mut Graph, usize, usize) -> Operand {
     move |g, depth, columns| {
         let matrix = weights(g, dtype, &if by_column { [columns, depth] } else { [depth, columns] });
         g.permuted(matrix, &if by_column { [1, 0] } else { [0, 1] })

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use unstall_cuda_kernels::families::attention::Heads;
 use unstall_cuda_kernels::launch::Target;
-use unstall_ir::reference::testing::random;
 use unstall_ir::{Attention, DType, Dim, Expr, Graph, Node, Op, Operand, ValueId, Zeroed};
 
+use crate::few_rows::{floats, project};
 use crate::graphs::{calls, emit, shape};
 use crate::harness::{Setup, wgmma_rig};
 
@@ -18,13 +18,6 @@ const MANY_ROWS: i64 = 60_000;
 /// Gets what the layer before gave, the projection, and the first of its own `2 * WIDTH` columns there.
 type Layer = fn(&mut Graph, ValueId, ValueId, i64) -> ValueId;
 
-/// A product with weights of its own.
-fn project(graph: &mut Graph, x: ValueId, columns: i64) -> ValueId {
-    let weights = graph.constant(random(DType::F32, &[WIDTH as usize, columns as usize], graph.values.len() as u64));
-    let rows = graph[x].shape[0].clone();
-    graph.compute(DType::F32, shape![rows, columns], Op::MatMul { a: graph.operand(x), b: graph.operand(weights) })
-}
-
 /// For each of `counts`, a projection of a text and so many layers. Every layer's result is an output.
 fn layers(rows: i64, counts: &[i64], layer: Layer) -> Graph {
     let mut graph = Graph::default();
@@ -32,7 +25,7 @@ fn layers(rows: i64, counts: &[i64], layer: Layer) -> Graph {
     let mut x = graph.input("x", DType::F32, shape![rows, WIDTH]);
     for (number, &count) in counts.iter().enumerate() {
         let text = graph.input(&format!("text{number}"), DType::F32, shape![tokens, WIDTH]);
-        let all = project(&mut graph, text, 2 * WIDTH * count);
+        let all = project(&mut graph, text, (2 * WIDTH * count) as usize, &floats(DType::F32, false));
         for own in 0..count {
             x = layer(&mut graph, x, all, 2 * WIDTH * own);
             let turned = graph.transpose(x, &[1, 0]);
@@ -44,7 +37,7 @@ fn layers(rows: i64, counts: &[i64], layer: Layer) -> Graph {
 
 /// Reads forwards and backwards, in a row that follows its own and in a fixed one, and under a condition.
 fn modulated(graph: &mut Graph, x: ValueId, all: ValueId, first: i64) -> ValueId {
-    let (y, tokens) = (project(graph, x, WIDTH), graph[all].shape[0].clone());
+    let (y, tokens) = (project(graph, x, WIDTH as usize, &floats(DType::F32, false)), graph[all].shape[0].clone());
     graph.map(DType::F32, graph[y].shape.clone(), |graph, at| {
         let scale = graph.at(all, &[at[0].modulo(&tokens), &at[1] + first]);
         let shift = graph.at(all, &[0.into(), Dim::from(first + 2 * WIDTH - 1) - &at[1]]);
@@ -54,7 +47,11 @@ fn modulated(graph: &mut Graph, x: ValueId, all: ValueId, first: i64) -> ValueId
 }
 
 fn attending(graph: &mut Graph, x: ValueId, all: ValueId, first: i64) -> ValueId {
-    let (q, rows, tokens) = (project(graph, x, WIDTH), graph[x].shape[0].clone(), graph[all].shape[0].clone());
+    let (q, rows, tokens) = (
+        project(graph, x, WIDTH as usize, &floats(DType::F32, false)),
+        graph[x].shape[0].clone(),
+        graph[all].shape[0].clone(),
+    );
     let head = |value, rows: &Dim, first: i64| {
         Operand::new(shape![1, 1, *rows, WIDTH], |at| graph.at(value, &[at[2].clone(), &at[3] + first]))
     };

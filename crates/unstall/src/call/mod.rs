@@ -30,8 +30,8 @@ pub struct Call {
     pub(crate) at: CallSizes,
     /// Whether `at` is for the present shapes and values.
     sized: bool,
-    /// How often the size program has been skipped since it ran.
-    skips: u8,
+    /// That of its latest submission, if the next could be the same in every size and address.
+    ticket: Option<Ticket>,
     seed: Option<u64>,
     /// The seed of the latest submission, and whether the next one repeats it.
     drawn: (i64, bool),
@@ -57,6 +57,13 @@ pub(crate) enum Phase {
     /// On the CPU the call has already run, with this failure if any.
     InFlight(Option<Error>),
     Ended(Result<()>),
+}
+
+/// A context, and a place in the order of its calls.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Ticket {
+    pub context: u64,
+    pub number: u64,
 }
 
 #[derive(Default)]
@@ -112,7 +119,7 @@ impl Call {
             slots,
             at: CallSizes::new(loaded),
             sized: false,
-            skips: 0,
+            ticket: None,
             seed: None,
             drawn: (0, false),
             overflow: None,
@@ -254,7 +261,7 @@ impl Call {
             self.sized &= !self.at.learn_rooms();
         }
         self.fetch_values(None)?;
-        self.compute_sizes(None)?;
+        self.compute_sizes(None, false)?;
         Ok(self)
     }
 
@@ -365,7 +372,7 @@ impl Call {
 
     pub(crate) fn unbind(&mut self, port: &Port) {
         let slot = &mut self.slots[position(&self.engine, port)];
-        (slot.buffer, slot.room) = (None, 0);
+        (slot.buffer, slot.room, self.ticket) = (None, 0, None);
     }
 
     /// Lets others use the buffers again.

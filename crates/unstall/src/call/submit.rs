@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use unstall_cuda::{Status, driver};
 
-use super::{Call, Phase, replace};
+use super::{Call, Phase, Ticket, replace};
 use crate::buffer::{MAPPED_BYTES, Queue, User};
 use crate::error::bail;
 use crate::loaded::Loaded;
@@ -14,21 +14,44 @@ use crate::seeds::Seeds;
 use crate::tensor::integers;
 use crate::{Memory, Port, Result, seeds};
 
-/// With ranges, the size program runs after this many calls at one shape, to stay in the processor's caches. Without
-/// that, the first change after a long run took 5 µs longer to submit than later ones (tcn, on an H200's host).
-const MOST_SKIPS: u8 = 7;
-
 impl Call {
-    /// Checks everything. `seeds` are the context's, of which it takes the next unless it repeats a run.
-    pub(crate) fn check(&mut self, queue: Queue, stream: Option<&driver::Stream>, seeds: &mut Seeds) -> Result<()> {
+    /// Checks everything. `seeds` are the context's, of which it takes the next unless it repeats a run. With
+    /// `anyway`, an engine with ranges works out even sizes that it knows.
+    pub(crate) fn check(
+        &mut self,
+        queue: Queue,
+        stream: Option<&driver::Stream>,
+        seeds: &mut Seeds,
+        anyway: bool,
+    ) -> Result<()> {
         self.check_idle()?;
         (self.phase, self.overflow) = (Phase::Fresh, None);
         self.fetch_values(Some((queue, stream)))?;
         if !self.drawn.1 {
             self.drawn.0 = seeds.next();
         }
-        self.compute_sizes(Some(self.drawn.0))?;
+        self.compute_sizes(Some(self.drawn.0), anyway && !self.engine.is_open())?;
         self.check_buffers()
+    }
+
+    /// Keeps the ticket of its submission, unless the next has sizes of its own: from a seed, a state or memory.
+    pub(crate) fn keep(&mut self, ticket: Ticket) {
+        let mut inputs = self.engine.all_inputs().iter().zip(&self.slots);
+        let stays = !self.at.loaded.sizes().is_seeded()
+            && self.engine.planned().states.is_empty()
+            && inputs.all(|(port, slot)| slot.on_host || !port.is_shape_input());
+        self.ticket = stays.then_some(ticket);
+    }
+
+    /// If it went well with the ticket before this one and nothing has been set since, takes this one, and needs no check.
+    #[inline]
+    pub(crate) fn renew(&mut self, ticket: Ticket) -> bool {
+        let before = Ticket { number: ticket.number - 1, ..ticket };
+        let is_same = self.ticket == Some(before) && matches!(self.phase, Phase::Ended(Ok(())));
+        if is_same {
+            (self.ticket, self.phase) = (Some(ticket), Phase::Fresh);
+        }
+        is_same
     }
 
     /// Moves to a plan if that is later than its own.
@@ -45,7 +68,7 @@ impl Call {
         let ports = self.engine.all_inputs().len() + at.loaded.sizing.plan.graph.outputs.len();
         self.slots.resize_with(ports, Default::default);
         self.addresses.resize(ports, 0);
-        (self.at, self.sized) = (at, false);
+        (self.at, self.sized, self.ticket) = (at, false, None);
         Ok(())
     }
 
@@ -60,13 +83,16 @@ impl Call {
         (self.sized, self.drawn.1) = (false, false);
     }
 
-    /// Takes hold of the buffers of a call that has been checked. After an error, it holds nothing.
-    pub(crate) fn hold(&mut self, queue: Queue) -> Result<()> {
+    /// Takes hold of the buffers of a call that has been checked, and says whether its addresses are as they were.
+    /// After an error, it holds nothing.
+    pub(crate) fn hold(&mut self, queue: Queue) -> Result<bool> {
+        let (inputs, mut same) = (self.engine.all_inputs().len(), true);
         for (at, slot) in self.slots.iter().enumerate() {
             let address = slot.buffer.as_ref().map_or(slot.address, |buffer| buffer.address_for(slot.needed));
-            self.addresses[at] = if slot.needed == 0 { 0 } else { address };
+            let address = if slot.needed == 0 { 0 } else { address };
+            same &= std::mem::replace(&mut self.addresses[at], address) == address;
             if let Some(buffer) = slot.buffer.as_ref().filter(|_| slot.needed > 0)
-                && let Err(error) = buffer.access().acquire(User::Call(queue), !self.port(at).is_input())
+                && let Err(error) = buffer.access().acquire(User::Call(queue), at >= inputs)
             {
                 self.release_first(at, queue);
                 return Err(error.at(self.port(at)));
@@ -76,7 +102,7 @@ impl Call {
         if !std::mem::replace(&mut self.noted, true) {
             self.engine.planned().open.iter().for_each(|open| open.note(&self.slots));
         }
-        Ok(())
+        Ok(same)
     }
 
     fn port(&self, at: usize) -> &Port {
@@ -143,13 +169,11 @@ impl Call {
         Ok(())
     }
 
-    /// Runs the size program, unless nothing that it reads has changed. `seed` is the context's next.
-    pub(super) fn compute_sizes(&mut self, seed: Option<i64>) -> Result<()> {
-        if self.sized && !self.at.loaded.sizes().is_seeded() && self.skips < MOST_SKIPS {
-            self.skips += u8::from(!self.engine.is_open());
+    /// Runs the size program if anything that it reads has changed, or `anyway`. `seed` is the context's next.
+    pub(super) fn compute_sizes(&mut self, seed: Option<i64>, anyway: bool) -> Result<()> {
+        if self.sized && !self.at.loaded.sizes().is_seeded() && !anyway {
             return Ok(());
         }
-        self.skips = 0;
         let seed = self.seed.map(seeds::spread).or(seed).unwrap_or(0);
         self.noted &= std::mem::take(&mut self.sized);
         let wider = self.at.compute(&self.engine, &self.slots, seed).inspect_err(|_| self.drawn.1 = false)?;

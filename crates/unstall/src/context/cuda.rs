@@ -76,7 +76,8 @@ impl Cuda {
         Ok(())
     }
 
-    pub fn submit(&mut self, call: &mut Call) -> Result<()> {
+    /// `is_latest` says that the call is the latest once more, with the same sizes and addresses.
+    pub fn submit(&mut self, call: &mut Call, is_latest: bool) -> Result<()> {
         if let Some(class) = self.executor.resident_class() {
             let request = request(&self.program.listing, &call.at.sizes, &call.addresses);
             if request.class == class && Arc::ptr_eq(&self.stream, &self.own) && call.is_at_hand() {
@@ -92,7 +93,12 @@ impl Cuda {
         let mut queue = || unsafe {
             call.pinned(false).try_for_each(|(host, device, bytes)| stream.upload(device, host, bytes))?;
             let status = call.status.as_mut().expect("a call for a GPU has a status");
-            self.executor.submit(stream, request(&self.program.listing, &call.at.sizes, &call.addresses), status)?;
+            if is_latest && self.executor.can_resubmit() {
+                self.executor.resubmit(stream, status)?;
+            } else {
+                let request = request(&self.program.listing, &call.at.sizes, &call.addresses);
+                self.executor.submit(stream, request, status)?;
+            }
             self.captured |= status.is_captured();
             // Whichever thread waits must not ask its own default stream about the call.
             if call.pinned(true).next().is_some() || stream.is_per_thread() {

@@ -117,6 +117,7 @@ impl Context {
             result => result?,
         }
         (self.loaded, self.capacity) = (loaded.clone(), capacity.into());
+        self.ticket.number += 1;
         Ok(true)
     }
 }

@@ -4,6 +4,7 @@ mod carry;
 mod cpu;
 mod cuda;
 mod grow;
+mod submit;
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,17 +13,15 @@ use cpu::Cpu;
 pub(crate) use cpu::check_host_memory;
 use cuda::Cuda;
 pub(crate) use cuda::kernel_name;
-use unstall_cuda::{Rehearsal, driver};
+use unstall_cuda::Rehearsal;
 
-use crate::buffer::Queue;
-use crate::call::Phase;
+use crate::call::Ticket;
 use crate::engine::unique_id;
 use crate::error::bail;
 use crate::generate::Generator;
 use crate::loaded::{Loaded, Program};
 use crate::run::Staging;
 use crate::seeds::Seeds;
-use crate::state::Held;
 use crate::{Call, Engine, Error, ErrorKind, InputSizes, Result, State, Stream};
 
 /// How a context runs a call. Prints as `graph`, `plain`, `resident` or `cpu`.
@@ -75,7 +74,8 @@ pub struct Work {
 pub struct Context {
     pub(crate) generator: Option<Box<Generator>>,
     backend: Backend,
-    id: u64,
+    /// That of the latest call. Anything after which that call needs checking again takes one too.
+    ticket: Ticket,
     seeds: Seeds,
     loaded: Arc<Loaded>,
     /// The bytes that the back end has for each of the plan's needs, and the most of each that it has grown for.
@@ -106,7 +106,7 @@ impl Context {
         })?;
         let mut context = Self {
             backend,
-            id: unique_id(),
+            ticket: Ticket { context: unique_id(), number: 0 },
             seeds: Seeds::new(seed),
             loaded: loaded.clone(),
             capacity: sizing.least.clone(),
@@ -205,72 +205,6 @@ impl Context {
         Ok(())
     }
 
-    /// Checks a call and queues it, without waiting for the GPU or allocating. On the CPU, it runs the call. Where sizes
-    /// are open, a call that needs more memory than any before it first grows the context, which does both.
-    ///
-    /// An error here is one that the host can see, and nothing has been queued. [`Call::wait`] gives the others.
-    pub fn submit(&mut self, call: &mut Call) -> Result<()> {
-        let state = self.state.clone();
-        let mut held = state.as_ref().map(State::lock);
-        let queued = self.prepare(call, held.as_deref_mut()).and_then(|queue| match &mut self.backend {
-            Backend::Cpu(cpu) => Ok((queue, cpu.run(call).err())),
-            Backend::Cuda(cuda) => cuda.submit(call).inspect_err(|_| call.release()).map(|()| (queue, None)),
-        });
-        self.leave_thread();
-        let (queue, failure) = queued?;
-        if let (Some(state), Some(held)) = (&state, &mut held) {
-            let done = if let Backend::Cpu(cpu) = &self.backend { Some(cpu.state.steps_done()) } else { None };
-            call.begin_turn(state, held, queue, done.filter(|_| failure.is_some()));
-        }
-        // The CPU is done with the buffers, and the caller's graph may run at any time or never.
-        if call.status.as_ref().is_none_or(|status| status.is_captured()) {
-            call.release();
-        }
-        call.phase = Phase::InFlight(failure);
-        Ok(())
-    }
-
-    fn leave_thread(&mut self) {
-        if let Backend::Cuda(cuda) = &mut self.backend {
-            cuda.leave_thread();
-        }
-    }
-
-    fn check_engine(&self, call: &Call) -> Result<()> {
-        if !std::ptr::eq(call.engine.planned(), self.engine.planned()) {
-            bail!(Input, "the call belongs to another engine or profile than the context");
-        }
-        self.engine.shared.gpu.iter().try_for_each(|_| Ok(driver::check_process()?))
-    }
-
-    /// Makes the stream follow the earlier calls, and gives the place in which the next one is queued.
-    fn queue(&mut self) -> Result<Queue> {
-        let Backend::Cuda(cuda) = &mut self.backend else { return Ok(Queue { context: self.id, stream: None }) };
-        cuda.executor.move_to(&cuda.stream)?;
-        let is_shared = !cuda.stream.is_per_thread() && cuda.executor.resident_class().is_none();
-        Ok(Queue { context: self.id, stream: is_shared.then(|| cuda.stream.raw() as usize) })
-    }
-
-    /// Checks a call, makes room for it, and has it take hold of its buffers.
-    fn prepare(&mut self, call: &mut Call, state: Option<&mut Held>) -> Result<Queue> {
-        self.check_engine(call)?;
-        call.follow(&self.loaded)?;
-        // A shape input that is read back may be an earlier call's output.
-        let queue = self.queue()?;
-        if let Some(held) = &state {
-            held.journal.check_next(queue)?;
-            call.take_shapes(Some(&held.parts), 0)?;
-        }
-        let stream = if let Backend::Cuda(cuda) = &self.backend { Some(&*cuda.stream) } else { None };
-        let mut seeds = self.seeds.clone();
-        call.check(queue, stream, &mut seeds)?;
-        self.make_room(call)?;
-        state.into_iter().try_for_each(|held| self.bind_state(call, held))?;
-        call.hold(queue)?;
-        self.seeds = seeds;
-        Ok(queue)
-    }
-
     /// Runs a call, because its sizes may depend on its data, and gives its work. A state stays as it is.
     pub fn count_work(&mut self, call: &mut Call) -> Result<Work> {
         self.aside(call, |context, call| context.submit(call).and_then(|()| call.wait()))?;
@@ -291,6 +225,7 @@ impl Context {
         let symbols = call.at.sizes.symbols().to_vec();
         let state = self.state.clone();
         let mut held = state.as_ref().map(State::lock);
+        self.ticket.number += 1;
         self.prepare(call, held.as_deref_mut())?;
         let times = match &mut self.backend {
             Backend::Cuda(_) if call.status.as_ref().is_some_and(|status| status.is_captured()) => {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use unstall::testing::{Kind, calls};
-use unstall::{Device, Engine, ErrorKind, Executor, Memory, Precision, Profile, Stream, Tensor};
+use unstall::{Call, Device, Engine, ErrorKind, Executor, Memory, Precision, Profile, Stream, Tensor};
 
 use crate::common::*;
 use crate::models::{self, random};
@@ -53,18 +53,19 @@ fn a_call_is_one_launch_and_at_most_one_patch() {
         let engine = load(models::block(), GPU);
         let (mut context, (mut call, _buffers)) = (engine.context().unwrap(), bound_call(&engine, Memory::Device));
         let other = engine.buffer("y", Memory::Device).unwrap();
-        // Of a run of equal calls, every eighth is patched.
-        let changes = [(5, false, 1), (5, false, 0), (6, false, 1), (6, true, 1)];
-        for (seq, rebind, patches) in changes.into_iter().chain((1..=16).map(|call| (6, true, (call % 8 == 0).into())))
-        {
-            if rebind {
-                call.bind("y", &other).unwrap();
-            }
+        let mut patches = |call: &mut Call| {
             let before = [Kind::Launch, Kind::Patch].map(calls);
-            context.submit(call.set_shape("x", &[2, seq, 32]).unwrap()).unwrap();
-            call.wait().unwrap();
-            assert_eq!([Kind::Launch, Kind::Patch].map(calls), [before[0] + 1, before[1] + patches]);
+            context.submit(call).and_then(|()| call.wait()).unwrap();
+            assert_eq!(calls(Kind::Launch), before[0] + 1);
+            calls(Kind::Patch) - before[1]
+        };
+        for (seq, expected) in [(5, 1), (5, 0), (6, 1)] {
+            assert_eq!(patches(call.set_shape("x", &[2, seq, 32]).unwrap()), expected);
         }
+        assert_eq!(patches(call.bind("y", &other).unwrap()), 1);
+        // Of a run of equal calls, every eighth is patched, whether or not they are bound again.
+        assert_eq!((0..16).map(|_| patches(call.bind("y", &other).unwrap())).sum::<u64>(), 2);
+        assert_eq!((0..16).map(|_| patches(&mut call)).sum::<u64>(), 2);
         let times = context.time_kernels(&mut call, 3).unwrap();
         assert!(
             times.len() > 1 && times.iter().any(|time| time.origins.iter().any(|origin| origin.contains("weights")))

@@ -22,6 +22,7 @@ mod process;
 mod profiler;
 mod profiles;
 mod refusals;
+mod repeats;
 mod resident;
 mod state;
 mod timing;
