@@ -14,8 +14,9 @@ use crate::{Choice, Error, Step};
 
 /// What a kernel of a chain takes with no work to speak of, in nanoseconds on an H100.
 const LAUNCH: f64 = 2200.0;
-/// What it takes longer if it waits for another branch of the graph.
-const CROSSING: f64 = 1500.0;
+/// What it takes longer if it waits for another branch of the graph. Over 18 shapes of six models on an H100, 300 was
+/// as quick as 700 and 1,500, or up to 8% quicker.
+const CROSSING: f64 = 300.0;
 /// What one multiprocessor does in a nanosecond, in kernels that are small enough for branches to matter.
 const FLOPS: f64 = 3000.0;
 const BYTES: f64 = 25.0;
